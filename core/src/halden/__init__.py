@@ -1,0 +1,1 @@
+"""One Python program on CPU, CUDA, HIP and Vulkan devices."""

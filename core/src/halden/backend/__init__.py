@@ -1,0 +1,99 @@
+"""All that a plugin may import: this package and its public submodules.
+
+This module has the interfaces and is cheap to import. `halden.backend.codegen` has the IR and its
+passes, and `halden.backend.streams` the engine for CUDA-like drivers.
+"""
+
+from halden.backend.commands import (
+    MAX_UPDATE,
+    Command,
+    Copy,
+    Dispatch,
+    Fill,
+    Launch,
+    Recording,
+    Table,
+    Update,
+)
+from halden.backend.hooks import (
+    API_VERSION,
+    RegisterAllocator,
+    RegisterCommandBuffer,
+    RegisterDeviceFactory,
+    hookimpl,
+)
+from halden.backend.interfaces import (
+    Allocation,
+    Allocator,
+    Binary,
+    CommandBuffer,
+    Device,
+    DeviceFactory,
+    Event,
+    Executable,
+    Function,
+    KernelFunction,
+    ReplayCommandBuffer,
+    Stream,
+)
+from halden.compiler import ir
+from halden.compiler.signature import ArrayType, KernelInfo, Parameter, ScalarType, Type
+from halden.errors import (
+    CompileError,
+    DeviceLostError,
+    DriverUnavailableError,
+    HalError,
+    InvalidExecutableError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from halden.records import DeviceInfo, Export, Feature, Limits, MemoryKind, Priority, Triple
+
+__all__ = [
+    "API_VERSION",
+    "MAX_UPDATE",
+    "Allocation",
+    "Allocator",
+    "ArrayType",
+    "Binary",
+    "Command",
+    "CommandBuffer",
+    "CompileError",
+    "Copy",
+    "Device",
+    "DeviceFactory",
+    "DeviceInfo",
+    "DeviceLostError",
+    "Dispatch",
+    "DriverUnavailableError",
+    "Event",
+    "Executable",
+    "Export",
+    "Feature",
+    "Fill",
+    "Function",
+    "HalError",
+    "InvalidExecutableError",
+    "KernelFunction",
+    "KernelInfo",
+    "Launch",
+    "Limits",
+    "MemoryKind",
+    "OutOfMemoryError",
+    "Parameter",
+    "Priority",
+    "Recording",
+    "RegisterAllocator",
+    "RegisterCommandBuffer",
+    "RegisterDeviceFactory",
+    "ReplayCommandBuffer",
+    "ScalarType",
+    "Stream",
+    "Table",
+    "Triple",
+    "Type",
+    "UnsupportedError",
+    "Update",
+    "hookimpl",
+    "ir",
+]

@@ -1,0 +1,311 @@
+"""What a backend implements. Each method says whether it *must*, *should* or *may* be.
+
+The core checks arguments, orders work, tracks lifetimes, pools memory and handles failure. A
+backend reports only what nobody could foresee, as `OutOfMemoryError`, `DeviceLostError`,
+`CompileError`, `InvalidExecutableError`, `UnsupportedError` or `DriverUnavailableError`.
+
+Any method may be called on any thread, and leaves the thread's native state, such as the current
+CUDA context, as it found it. Methods marked *serialised* run under the core's scheduler lock: no
+two run at once, and they must not wait for the device. Other methods run with no lock held. On the
+main thread KeyboardInterrupt can land inside any of them, and must leave the object usable.
+
+The core calls `close` and `free` once the device has finished with an object, and never at exit,
+in a finalizer or in a forked child. Backends define no `__del__` and no exit handler.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+
+from halden.backend.commands import Command, Recording, Table
+from halden.compiler import ir
+from halden.compiler.signature import KernelInfo
+from halden.errors import DriverUnavailableError, UnsupportedError
+from halden.records import DeviceInfo, Export, MemoryKind, Priority
+
+
+class Event(ABC):
+    """A point in a stream. A backend may recycle the native event once this is unreachable."""
+
+    @abstractmethod
+    def wait(self, timeout: float) -> bool:
+        """Must wait, without the GIL, up to `timeout` seconds, and say if the point was reached.
+
+        Zero polls. The core never passes more than 0.1, so that Ctrl-C is prompt. Several
+        threads may wait at once. After True, the host sees the work's writes.
+        """
+
+    def seconds_since(self, earlier: Event) -> float:
+        """With `Feature.TIMERS`, must give the device time between two reached, timed events.
+
+        They may be on different streams of one device.
+        """
+        raise UnsupportedError("this device has no timers")
+
+
+class Stream(ABC):
+    """A native queue. It runs commands in order, each seeing the writes of those before.
+
+    Work must start without a further call. The core keeps at most about 512 calls of `execute`,
+    `launch` and `submit` unfinished on a stream.
+    """
+
+    @abstractmethod
+    def execute(self, command: Command) -> None:
+        """Must queue one command. *Serialised.*"""
+
+    @abstractmethod
+    def record(self, timed: bool = False) -> Event:
+        """Must return the point after all that is queued so far. *Serialised.*"""
+
+    @abstractmethod
+    def wait_event(self, event: Event) -> None:
+        """Must hold later commands until an event of this device is reached. *Serialised.*
+
+        The event is already recorded, so its work needs nothing more from the host.
+        """
+
+    def drain(self) -> bool:
+        """May wait about 100 microseconds for the stream to empty, and say if it has.
+
+        This spares short waits an event. True covers all that was queued before the call.
+        """
+        return False
+
+    @property
+    def handle(self) -> int:
+        """With `Feature.NATIVE_STREAMS`, must be the handle that vendor libraries take."""
+        raise UnsupportedError("this device's streams have no native handle")
+
+    def close(self) -> None:  # noqa: B027
+        """Should release what the stream owns. A wrapped handle is not destroyed."""
+
+
+@attrs.frozen(eq=False)
+class Allocation:
+    """A block of memory, aligned to 256 bytes if its allocator is pooled.
+
+    Commands and kernels name it by `address`. An API without pointers invents addresses that no
+    two live blocks of a device share. `host` points to pinned and mapped memory.
+    """
+
+    address: int
+    nbytes: int
+    memory: MemoryKind
+    host: int | None = None
+    #: If false, the core brackets host access with `Allocator.invalidate` and `flush`.
+    coherent: bool = True
+    #: The backend's own.
+    handle: Any = None
+
+
+class Allocator(ABC):
+    """Gets memory from the driver. Commands and kernels can use all three kinds.
+
+    "pinned" is host memory that is fast to copy and for the host to read. "mapped" is host
+    memory that kernels use in place.
+    """
+
+    #: If false, the core asks for exact sizes, and frees blocks instead of reusing them.
+    pooled: ClassVar[bool] = True
+
+    @abstractmethod
+    def allocate(self, nbytes: int, memory: MemoryKind) -> Allocation:
+        """Must return a block that any stream can use at once, or raise `OutOfMemoryError`."""
+
+    @abstractmethod
+    def free(self, allocation: Allocation) -> None:
+        """Must release a block that no work uses. It may block."""
+
+    def trim(self) -> None:  # noqa: B027
+        """Should hand back to the system whatever the driver keeps of freed blocks."""
+
+    def available(self) -> int | None:
+        """Should give the device memory that is free now, so that the core leaves headroom."""
+        return None
+
+    def flush(self, allocation: Allocation, offset: int, nbytes: int) -> None:  # noqa: B027
+        """For memory that is not coherent, must show host writes to the device."""
+
+    def invalidate(self, allocation: Allocation, offset: int, nbytes: int) -> None:  # noqa: B027
+        """For memory that is not coherent, must show device writes to the host."""
+
+
+class CommandBuffer(ABC):
+    """A recording made ready for one stream. The core builds one for each stream that runs it."""
+
+    @abstractmethod
+    def submit(self, table: Table) -> None:
+        """Must queue the commands between the stream's earlier and later work. *Serialised.*
+
+        Earlier submissions may still be running. The table is never changed afterwards, and is
+        the same object as last time if no word differs.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Should release native objects."""
+
+
+AllocatorFactory = Callable[[Any], Allocator]
+"""Called with the backend's `Device`."""
+CommandBufferFactory = Callable[[Any, Any, Recording], CommandBuffer]
+"""Called with the backend's `Device`, its `Stream` and the recording."""
+
+
+class ReplayCommandBuffer(CommandBuffer):
+    """Runs a recording as single commands. Any backend may register it."""
+
+    def __init__(self, device: Device, stream: Stream, recording: Recording) -> None:
+        self._stream = stream
+        self._recording = recording
+        self._resolved: tuple[Table | None, Sequence[Command]] = (None, ())
+
+    def submit(self, table: Table) -> None:
+        if table is not self._resolved[0]:
+            indices = range(len(self._recording.commands))
+            self._resolved = table, [self._recording.resolve(i, table) for i in indices]
+        for command in self._resolved[1]:
+            self._stream.execute(command)
+
+
+@attrs.frozen
+class Binary:
+    """A compiled Python kernel. It is stored on disk, so it holds no address of this process."""
+
+    code: bytes
+    #: Whatever else loading needs, as JSON values.
+    notes: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+class KernelFunction(ABC):
+    """A Python kernel, loaded on one device."""
+
+    info: KernelInfo
+
+    @abstractmethod
+    def launcher(self) -> Callable[..., None]:
+        """Must return `launch(stream, *words)`, which does what executing a `Launch` does.
+
+        It is the hot path of every kernel call, and is *serialised*. Any launch shape with under
+        2**63 items must work, split if need be.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Should unload the code."""
+
+
+class Function:
+    """One function of a precompiled executable. Backends subclass it to add their handle."""
+
+    def __init__(self, export: Export, alignment: int = 1) -> None:
+        #: With `group_size` filled in.
+        self.export = export
+        #: What its code assumes of each binding's address, beyond `Limits.binding_alignment`.
+        self.alignment = alignment
+
+
+class Executable(ABC):
+    """Precompiled code, loaded on one device."""
+
+    @property
+    @abstractmethod
+    def functions(self) -> Mapping[str, Function]:
+        """Must hold every function that can be dispatched, by name."""
+
+    def close(self) -> None:  # noqa: B027
+        """Should unload the code."""
+
+
+class Device(ABC):
+    """An open device. It lives as long as the process."""
+
+    info: DeviceInfo
+
+    @abstractmethod
+    def create_stream(self, priority: Priority) -> Stream:
+        """Must return a new stream. Without `Feature.PRIORITIES` it is always "normal"."""
+
+    @abstractmethod
+    def load_kernel(self, binary: Binary, info: KernelInfo) -> KernelFunction:
+        """Must load what `DeviceFactory.compile` made for a target that `runs` accepts."""
+
+    def runs(self, target: str) -> int:
+        """May accept other targets than its own. Zero is no, and the highest number is best."""
+        return int(target == self.info.target)
+
+    def load(self, data: bytes, exports: Sequence[Export] | None) -> Executable:
+        """With `Feature.EXECUTABLES`, must load a binary, recognised by its content.
+
+        It checks `exports` against the binary, or reads them from it if they are None. Any
+        bytes may arrive here: corrupt ones raise `InvalidExecutableError`.
+        """
+        raise UnsupportedError(f"{self.info.uri} cannot load precompiled code")
+
+    def compile(self, source: str, options: Sequence[str]) -> bytes:
+        """With `Feature.SOURCE`, must turn the backend's own language into what `load` takes."""
+        raise UnsupportedError(f"{self.info.uri} has no source language; use device.load")
+
+    def can_copy_from(self, peer: Device) -> bool:
+        """May say that its streams can copy from the memory of another device of its driver."""
+        return False
+
+    def wrap_stream(self, handle: int) -> Stream:
+        """With `Feature.NATIVE_STREAMS`, must borrow somebody else's stream.
+
+        DLPack's numbers for the vendor's default streams are handles too.
+        """
+        raise UnsupportedError(f"{self.info.uri} cannot wrap a native stream")
+
+
+class DeviceFactory(ABC):
+    """A driver. Creating one is cheap and loads no vendor library."""
+
+    #: The scheme of its URIs: lower-case letters, digits and underscores.
+    name: ClassVar[str]
+    default_allocator: ClassVar[str]
+    default_command_buffer: ClassVar[str]
+    #: Whether a forked child can open devices after its parent has used the driver.
+    survives_fork: ClassVar[bool] = False
+
+    @abstractmethod
+    def devices(self) -> Sequence[DeviceInfo]:
+        """Must list at least one device, or raise `DriverUnavailableError` with the cure."""
+
+    def describe(self, ordinal: int) -> DeviceInfo:
+        """May offer devices beyond those listed, which exist only on request."""
+        listed = self.devices()
+        for info in listed:
+            if info.ordinal == ordinal:
+                return info
+        known = ", ".join(info.uri for info in listed)
+        raise DriverUnavailableError(f"there is no {self.name}:{ordinal}; use one of {known}")
+
+    def libraries(self) -> Mapping[str, str]:
+        """Should name the native libraries found, with version and path. It does not raise."""
+        return {}
+
+    @abstractmethod
+    def open(self, info: DeviceInfo) -> Device:
+        """Must open a device that `describe` gave. It is called once for each."""
+
+    @abstractmethod
+    def compile(self, kernel: ir.Kernel, target: str) -> Binary:
+        """Must compile the front end's IR, and should need no device. Calls may overlap.
+
+        An unknown target raises `UnsupportedError`.
+        """
+
+    @abstractmethod
+    def source(self, kernel: ir.Kernel, target: str) -> str:
+        """Must give the code that `compile` generates, for people to read."""
+
+    @abstractmethod
+    def toolchain(self) -> str:
+        """Must give the versions and settings of outside tools that affect `compile`.
+
+        It is part of the compile cache's key, as is the source of the plugin's own package.
+        """

@@ -1,0 +1,1 @@
+"""From a Python function to typed, structured IR, and on towards code. Knows no device."""

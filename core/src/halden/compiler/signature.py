@@ -1,0 +1,198 @@
+"""Types, and all that must be known to call a compiled kernel without its IR.
+
+A launch passes one flat list of 8-byte *words*:
+
+1. the address of the queue's status block (see `status`);
+2. the launch shape, `rank` words in C order: work items for `over=`, else groups;
+3. each parameter in turn. A scalar is one word. An array is its address, its shape, and those
+   strides, in elements, that its layout leaves open.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Any, Literal, TypeAlias
+
+import attrs
+import numpy as np
+
+from halden.records import Feature, Frame
+
+#: The most axes of an `over=` launch or of an array argument. Groups have at most three.
+MAX_RANK = 8
+
+
+class Type(Enum):
+    """A scalar type. The value is NumPy's name for it."""
+
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F16 = "float16"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(name)
+        self.size: int = self.dtype.itemsize
+        self.bits: int = 8 * self.size
+        self.is_float: bool = self.dtype.kind == "f"
+        self.is_signed: bool = self.dtype.kind == "i"
+        self.is_integer: bool = self.dtype.kind in "iu"
+
+    @property
+    def word(self) -> Type:
+        """The type that an argument of this type is widened to in a launch."""
+        if self.is_float:
+            return Type.F64
+        return Type.U64 if self is Type.U64 else Type.I64
+
+
+@attrs.frozen(cache_hash=True)
+class ScalarType:
+    """A weak scalar is a Python bool, int or float; the others are NumPy scalars."""
+
+    type: Type
+    weak: bool = False
+
+
+@attrs.frozen(cache_hash=True)
+class ArrayType:
+    """Layout "c" is C-contiguous; "rows" has a last stride of one element; "any" is the rest."""
+
+    type: Type
+    ndim: int
+    layout: Literal["c", "rows", "any"] = "c"
+
+    @property
+    def stride_words(self) -> int:
+        """How many strides a launch passes, starting from the first axis."""
+        return {"c": 0, "rows": self.ndim - 1, "any": self.ndim}[self.layout]
+
+
+ArgumentType: TypeAlias = ScalarType | ArrayType
+
+
+@attrs.frozen(cache_hash=True)
+class Signature:
+    """What a kernel is specialised on. `group_size` is in C order, and None for `over=`."""
+
+    arguments: tuple[ArgumentType, ...]
+    rank: int
+    group_size: tuple[int, ...] | None = None
+
+
+@attrs.frozen
+class Parameter:
+    name: str
+    type: ArgumentType
+    reads: bool = False
+    writes: bool = False
+    #: The inclusive range of a Python int that every work item converts to a narrower type.
+    #: The launch raises OverflowError for a value outside it.
+    bounds: tuple[int, int] | None = None
+
+
+@attrs.frozen
+class Field:
+    """A run-time value in a message, formatted as an f-string would format it."""
+
+    index: int
+    conversion: Literal["", "r", "s", "a"] = ""
+    spec: str = ""
+
+
+@attrs.frozen
+class Site:
+    """A place where a kernel talks to the host: a check, a `print` or a host call.
+
+    All of its text stays on the host. The device sends only the site's number and values.
+    """
+
+    #: Outermost first.
+    frames: tuple[Frame, ...]
+    #: The message, or the printed text with its line end.
+    parts: tuple[str | Field, ...] = ()
+    types: tuple[ScalarType, ...] = ()
+    #: The name of the built-in exception that a failed check also is.
+    exception: str = ""
+    #: For a host call: the function's number in `status.host_functions`, and its result type.
+    function: int | None = None
+    result: Type | None = None
+
+
+@attrs.frozen(slots=False)
+class KernelInfo:
+    """The calling convention of one specialised kernel. `name` is a user's text."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    rank: int
+    group_size: tuple[int, ...] | None
+    location: Frame
+    sites: tuple[Site, ...] = ()
+    #: What a device must declare to run it.
+    features: frozenset[Feature] = frozenset()
+    shared_bytes: int = 0
+    prints: bool = False
+
+    @functools.cached_property
+    def id(self) -> int:
+        """Names the site table in reports from the device. Never zero, and below 2**63."""
+        text = repr((self.name, self.rank, self.sites)).encode(errors="backslashreplace")
+        return int.from_bytes(hashlib.sha256(text).digest()[:8], "little") >> 1 | 1
+
+    @functools.cached_property
+    def word_types(self) -> tuple[Type, ...]:
+        types = [Type.U64] + [Type.I64] * self.rank
+        for parameter in self.parameters:
+            kind = parameter.type
+            if isinstance(kind, ArrayType):
+                types += [Type.U64] + [Type.I64] * (kind.ndim + kind.stride_words)
+            else:
+                types.append(kind.type.word)
+        return tuple(types)
+
+    @functools.cached_property
+    def word_format(self) -> str:
+        """The words as a `struct` format."""
+        codes = {Type.U64: "Q", Type.I64: "q", Type.F64: "d"}
+        return "=" + "".join(codes[word] for word in self.word_types)
+
+    @functools.cached_property
+    def first_words(self) -> tuple[int, ...]:
+        """Where each parameter starts among the words."""
+        starts, position = [], 1 + self.rank
+        for parameter in self.parameters:
+            starts.append(position)
+            kind = parameter.type
+            position += 1 + kind.ndim + kind.stride_words if isinstance(kind, ArrayType) else 1
+        return tuple(starts)
+
+    def spans(self, words: Sequence[Any]) -> Iterator[tuple[int, int, bool]]:
+        """The start and end address of each array that a launch touches, and if it writes it."""
+        for parameter, first in zip(self.parameters, self.first_words, strict=True):
+            kind = parameter.type
+            if not isinstance(kind, ArrayType) or not (parameter.reads or parameter.writes):
+                continue
+            shape = words[first + 1 : first + 1 + kind.ndim]
+            if 0 in shape:
+                continue
+            low = high = 0
+            dense = 1
+            for axis in reversed(range(kind.ndim)):
+                stride = words[first + 1 + kind.ndim + axis] if axis < kind.stride_words else dense
+                reach = stride * (shape[axis] - 1)
+                low, high = low + min(reach, 0), high + max(reach, 0)
+                dense *= shape[axis]
+            size = kind.type.size
+            yield words[first] + low * size, words[first] + (high + 1) * size, parameter.writes

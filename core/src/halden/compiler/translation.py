@@ -1,0 +1,37 @@
+"""What the front end hands to the runtime: IR, and the Python state that it was made from."""
+
+from typing import Any, Literal
+
+import attrs
+
+from halden.compiler import ir
+
+
+@attrs.frozen(eq=False)
+class Assumption:
+    """A Python object that was read while translating. The IR is stale once it is replaced.
+
+    "item" is `holder[name] is value`, "attribute" is `getattr(holder, name) is value`, and
+    "absent" is `name not in holder`. Every launch checks these, so each must be cheap.
+    """
+
+    kind: Literal["item", "attribute", "absent"]
+    holder: Any
+    name: str
+    value: Any = None
+
+    def holds(self) -> bool:
+        try:
+            if self.kind == "absent":
+                return self.name not in self.holder
+            if self.kind == "item":
+                return self.holder[self.name] is self.value
+            return getattr(self.holder, self.name) is self.value
+        except (LookupError, AttributeError, ValueError):
+            return False
+
+
+@attrs.frozen(eq=False)
+class Translation:
+    kernel: ir.Kernel
+    assumptions: tuple[Assumption, ...]
