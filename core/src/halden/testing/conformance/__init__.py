@@ -1,0 +1,1 @@
+"""The tests that every backend must pass. They use only halden's public API."""
