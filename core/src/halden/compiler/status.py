@@ -27,6 +27,9 @@ WORK_ITEM = 6
 VALUES = 14
 MAX_VALUES = 18
 STATUS_WORDS = 32
+#: A `SITE` that any kernel may report: the driver cut its loops short, so its results are wrong.
+#: The one value is the driver's limit on rounds. No work item is named.
+LOOP_LIMIT_SITE = 0xFFFFFFFF
 
 # The output block starts zeroed. A record is the kernel id, the site and its values.
 
