@@ -5,9 +5,11 @@ Nothing is remembered between calls, so a driver that is installed later is foun
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from halden.errors import DriverUnavailableError
@@ -74,21 +76,24 @@ def load_library(
     cure: str,
     directories: Iterable[str | os.PathLike[str]] = (),
 ) -> Library:
-    """Opens the first of `names` in `directories`, or else on the dynamic linker's own path.
+    """Opens one of `names`: already loaded, else in `directories`, else on the linker's path.
 
     List versioned names such as "libcuda.so.1" first: the bare name comes only with development
     packages, and is sometimes a stub. The library's symbols stay private to it.
     """
-    places = [
-        os.path.join(os.path.abspath(folder), name) for folder in directories for name in names
-    ]
+    # A second copy of a driver would know nothing of the first one's memory and streams.
+    if hasattr(os, "RTLD_NOLOAD"):
+        for name in names:
+            with contextlib.suppress(OSError):
+                return Library(title, ctypes.CDLL(name, mode=os.RTLD_NOLOAD), cure)
+    places = [str(Path(folder, name).absolute()) for folder in directories for name in names]
     faults = []
-    for candidate in [*filter(os.path.exists, places), *names]:
+    for candidate in [*places, *names]:
         try:
             return Library(title, ctypes.CDLL(candidate, mode=ctypes.RTLD_LOCAL), cure)
         except OSError as error:
             # A library that is there but lacks a dependency is worth more words than an absent one.
-            if not str(error).startswith(f"{candidate}: cannot open shared object file"):
+            if not str(error).startswith(f"{candidate}: cannot open shared object file: No such"):
                 faults.append(str(error))
     if faults:
         raise DriverUnavailableError(f"{title} could not be loaded ({'; '.join(faults)}); {cure}")

@@ -58,7 +58,8 @@ class ModuleFunction(Function):
 
     def call(self, command: Dispatch) -> KernelCall:
         export = self.export
-        assert export.group_size is not None and not isinstance(command.grid, int)
+        assert export.group_size is not None
+        assert not isinstance(command.grid, int)
         # A last parameter narrower than a word leaves spare bytes, which the driver refuses.
         parameters = (self._bindings.pack(*command.bindings) + command.constants)[: self._nbytes]
         return KernelCall(

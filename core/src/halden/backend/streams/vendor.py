@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import attrs
 
@@ -37,6 +38,12 @@ class Vendor(ABC):
     the thread's current device as it was, and releases the GIL while in the driver. Failures are
     raised as halden's errors. Only methods that say so may wait for work on the device.
     """
+
+    #: Whether `set_kernel_node` is safe while the executable graph is queued or running. If not,
+    #: the engine keeps one executable graph for each submission in flight that needs its own.
+    updates_running_graphs: ClassVar[bool] = False
+    #: Whether graphs gain from independent nodes. If not, each node follows the one before.
+    branching_graphs: ClassVar[bool] = True
 
     # Streams and events
 
@@ -174,11 +181,14 @@ class Vendor(ABC):
 
     @abstractmethod
     def set_kernel_node(self, executable: int, node: int, call: KernelCall) -> None:
-        """Changes a node's parameters for later launches, and not for those already queued."""
+        """Changes a node's parameters for later launches of this executable graph."""
 
     @abstractmethod
     def launch_graph(self, executable: int, stream: int) -> None: ...
 
     @abstractmethod
-    def destroy_graph(self, graph: int, executable: int | None) -> None:
+    def destroy_executable(self, executable: int) -> None:
         """It may wait."""
+
+    @abstractmethod
+    def destroy_graph(self, graph: int) -> None: ...
