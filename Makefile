@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv, and needs only python3 and make.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
+PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
+
+# The vendors' packages are large, so the demo takes them only where there is such a GPU.
+NVIDIA := $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda)
+AMD := $(if $(wildcard /dev/kfd),hip)
+
+.PHONY: demo test lint setup wheels clean
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/python examples/heat.py $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(PYTEST_ARGS) $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+
+setup: $(VENV)/setup.stamp
+
+wheels: $(BIN)/uv
+	$(BIN)/uv build --all-packages
+
+clean:
+	rm -rf $(VENV) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("halden needs Python 3.11 or newer: run make PYTHON=/path/to/python3")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/demo.stamp: $(PROJECTS) | $(BIN)/uv
+	$(INSTALL) -r pyproject.toml $(addprefix --extra ,examples vulkan $(NVIDIA) $(AMD))
+	@touch $@
+
+$(VENV)/setup.stamp: $(PROJECTS) | $(BIN)/uv
+	$(INSTALL) -r pyproject.toml --extra all --group test --group lint
+	@touch $@
