@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from halden import backend
-from halden.backend import ir, storage
+from halden.backend import ir
 
 API_VERSION = 1
 
@@ -115,17 +115,15 @@ def run(command: backend.Command) -> None:
 class Kernel(backend.KernelFunction):
     """A launch's words are a status address, the launch shape and then the arguments."""
 
-    def __init__(self, code: ir.Kernel) -> None:
-        self.info = code.info
-        self._code = code
+    def __init__(self, binary: backend.Binary, info: backend.KernelInfo) -> None:
+        # Imported at first use, since every program that lists drivers imports this module.
+        from halden.backend import codegen
+
+        self.info = info
+        self.run = codegen.PreparedKernel(codegen.kernel_from_bytes(binary.code))
 
     def launcher(self) -> Callable[..., None]:
         return lambda stream, *words: stream.execute(backend.Launch(self, words))
-
-    def run(self, words: tuple[Any, ...]) -> None:
-        from halden.backend import codegen
-
-        codegen.evaluate(self._code, words)
 
 
 class Device(backend.Device):
@@ -138,7 +136,7 @@ class Device(backend.Device):
         return Stream(self)
 
     def load_kernel(self, binary: backend.Binary, info: backend.KernelInfo) -> Kernel:
-        return Kernel(storage.load_ir(binary.code, info))
+        return Kernel(binary, info)
 
 
 class Driver(backend.DeviceFactory):
@@ -155,7 +153,7 @@ class Driver(backend.DeviceFactory):
             max_group_size=(256, 256, 64),
             max_grid=(65535, 65535, 65535),
             shared_memory=16 << 10,
-            subgroup_size=32,
+            subgroup_size=8,
             compute_units=1,
             max_binding=256 << 20,
             binding_alignment=1,
@@ -176,7 +174,9 @@ class Driver(backend.DeviceFactory):
         return Device(info)
 
     def compile(self, kernel: ir.Kernel, target: str) -> backend.Binary:
-        return backend.Binary(storage.dump_ir(lower(kernel, target)))
+        from halden.backend import codegen
+
+        return backend.Binary(codegen.kernel_to_bytes(lower(kernel, target)))
 
     def source(self, kernel: ir.Kernel, target: str) -> str:
         from halden.backend import codegen
@@ -189,7 +189,6 @@ class Driver(backend.DeviceFactory):
 
 def lower(kernel: ir.Kernel, target: str) -> ir.Kernel:
     """Turns checks, printing and Python's arithmetic into plain loads, stores and branches."""
-    # Imported at first use, since every program that lists drivers imports this module.
     from halden.backend import codegen
 
     if target != TARGET:

@@ -21,7 +21,6 @@ from halden.backend import (
     Priority,
     Update,
 )
-from halden.backend.storage import load_ir
 from halden.testing.mock.executable import MockKernel
 from halden.testing.mock.memory import Memory
 from halden.testing.mock.monitor import Monitor
@@ -74,7 +73,7 @@ class MockDevice(Device):
         self.monitor.enter("load_kernel")
         if not info.features <= self.info.features:
             self.monitor.violate(f"{info.name} needs a feature that was not declared")
-        return MockKernel(self, load_ir(binary.code, info))
+        return MockKernel(self, binary, info)
 
     def can_copy_from(self, peer: Device) -> bool:
         return self.peer_access

@@ -9,7 +9,6 @@ from halden.backend import (
     UnsupportedError,
     ir,
 )
-from halden.backend.storage import dump_ir
 from halden.testing.mock.device import MockDevice
 
 _TARGET = "evaluator"
@@ -20,7 +19,7 @@ _LIMITS = Limits(
     max_group_size=(256, 256, 64),
     max_grid=(64, 64, 64),
     shared_memory=16 << 10,
-    subgroup_size=32,
+    subgroup_size=8,
     compute_units=1,
     max_binding=1 << 20,
     binding_alignment=256,
@@ -61,7 +60,9 @@ class MockDriver(DeviceFactory):
         return MockDevice(info)
 
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
-        return Binary(dump_ir(self._lower(kernel, target)))
+        from halden.backend.codegen import kernel_to_bytes
+
+        return Binary(kernel_to_bytes(self._lower(kernel, target)))
 
     def source(self, kernel: ir.Kernel, target: str) -> str:
         from halden.backend.codegen import format_kernel

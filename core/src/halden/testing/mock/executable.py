@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from halden.backend import KernelFunction, Launch, ir
+from halden.backend import Binary, KernelFunction, KernelInfo, Launch
 
 if TYPE_CHECKING:
     from halden.testing.mock.device import MockDevice
@@ -14,10 +14,16 @@ if TYPE_CHECKING:
 
 
 class MockKernel(KernelFunction):
-    def __init__(self, device: MockDevice, kernel: ir.Kernel) -> None:
-        self.info = kernel.info
+    def __init__(self, device: MockDevice, binary: Binary, info: KernelInfo) -> None:
+        from halden.backend.codegen import PreparedKernel, kernel_from_bytes
+
+        self.info = info
         self._device = device
-        self._kernel = kernel
+        self._evaluate = PreparedKernel(
+            kernel_from_bytes(binary.code),
+            subgroup_size=device.info.limits.subgroup_size,
+            on_access=self._check_access,
+        )
         self._closed = False
 
     def launcher(self) -> Callable[..., None]:
@@ -27,8 +33,6 @@ class MockKernel(KernelFunction):
         return launch
 
     def run(self, device: MockDevice, words: Sequence[Any]) -> None:
-        from halden.backend.codegen import evaluate
-
         name = self.info.name
         if self._closed or device is not self._device:
             device.monitor.violate(f"{name} is not loaded on this device")
@@ -38,11 +42,13 @@ class MockKernel(KernelFunction):
             device.monitor.violate(f"the words of {name} do not fit its format: {error}")
         if min(words[1 : 1 + self.info.rank], default=1) <= 0:
             device.monitor.violate(f"a launch of {name} is empty")
-        blocks = [device.memory.find(words[0], 8)]
-        blocks += [device.memory.find(low, high - low) for low, high, _ in self.info.spans(words)]
-        evaluate(self._kernel, words)
-        for block in blocks:
-            device.memory.check_margins(block)
+        device.memory.find(words[0], 8)
+        for low, high, _ in self.info.spans(words):
+            device.memory.find(low, high - low)
+        self._evaluate(words)
+
+    def _check_access(self, address: int, nbytes: int, writes: bool) -> None:
+        self._device.memory.find(address, nbytes)
 
     def close(self) -> None:
         self._device.monitor.enter("close", releases=True)

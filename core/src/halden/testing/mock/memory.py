@@ -22,6 +22,8 @@ _MARGIN = bytes([UNINITIALISED]) * _ALIGNMENT
 _QUARANTINE_BLOCKS = 64
 _QUARANTINE_BYTES = 16 << 20
 
+_ADDRESS = attrgetter("address")
+
 Bytes = NDArray[np.uint8]
 
 
@@ -76,30 +78,27 @@ class Memory:
                 raise OutOfMemoryError(f"cannot allocate {nbytes} bytes; there is room for {room}")
             block = Block(nbytes, memory)
             self.used += nbytes if block.host is None else 0
-            bisect.insort(self._blocks, block, key=attrgetter("address"))
+            bisect.insort(self._blocks, block, key=_ADDRESS)
         return block
 
     def free(self, block: Block) -> None:
         with self._lock:
-            index = bisect.bisect_left(self._blocks, block.address, key=attrgetter("address"))
+            index = bisect.bisect_left(self._blocks, block.address, key=_ADDRESS)
             if self._blocks[index : index + 1] != [block]:
                 self._monitor.violate(f"the block at {block.address:#x} was freed twice")
             del self._blocks[index]
             self.used -= block.nbytes if block.host is None else 0
-            self.check_margins(block)
+            if block.overrun():
+                self._monitor.violate(f"the host wrote past the block at {block.address:#x}")
             block.poison()
             self._quarantine.append(block)
             while sum(freed.nbytes for freed in self._quarantine) > _QUARANTINE_BYTES:
                 self._quarantine.popleft()
 
-    def check_margins(self, block: Block) -> None:
-        if block.overrun():
-            self._monitor.violate(f"a write went past the block at {block.address:#x}")
-
     def find(self, address: int, nbytes: int) -> Block:
         """The live block that holds all of a range."""
         with self._lock:
-            index = bisect.bisect_right(self._blocks, address, key=attrgetter("address"))
+            index = bisect.bisect_right(self._blocks, address, key=_ADDRESS)
             for block in self._blocks[index - 1 : index]:
                 if nbytes > 0 and address + nbytes <= block.address + block.nbytes:
                     return block
