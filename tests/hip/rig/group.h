@@ -1,0 +1,45 @@
+// What the simulator and a kernel's twin share. It includes nothing, so twins compile quickly.
+#pragma once
+
+namespace rig {
+
+using Word = unsigned long long;
+
+struct Dim3 {
+  unsigned x, y, z;
+};
+
+// The work group that a thread is running.
+struct Group {
+  Dim3 item, id, size, count;
+  unsigned wave_size;
+  // The first item that has not started, in x, y, z order. Its z is `size.z` once all have.
+  Dim3 next;
+  const char* arguments;
+
+  unsigned item_number() const { return item.x + size.x * (item.y + size.y * item.z); }
+};
+
+// What the lanes of a wave handed in. `active` has a bit for each lane that took part.
+struct Exchange {
+  Word active;
+  Word values[64];
+};
+
+// A kernel compiled for the host. `run` starts items of the group until none is left.
+struct Twin {
+  void (*run)(Group&);
+  unsigned argument_bytes;
+};
+
+}  // namespace rig
+
+#pragma GCC visibility push(default)
+extern "C" {
+[[gnu::tls_model("initial-exec")]] extern __thread rig::Group* rig_group;
+// Both suspend the item, and run the rest of its group until they too arrive or end.
+void rig_barrier();
+const rig::Exchange* rig_exchange(rig::Word value);
+int sched_yield() noexcept;
+}
+#pragma GCC visibility pop
