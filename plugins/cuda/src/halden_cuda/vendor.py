@@ -144,7 +144,7 @@ class CudaVendor(Vendor):
         return f"{nvrtc.load().toolchain()} for {self._target}"
 
     def compile(self, source: str) -> bytes:
-        return nvrtc.load().compile(source, self._target)
+        return nvrtc.load().compile(source, self._target, ["-DIN_PLACE=__grid_constant__"])
 
     def load_module(self, image: bytes) -> int:
         log = bytearray(_LOG_BYTES)

@@ -22,6 +22,11 @@ _GROUP = (_GROUP_ITEMS, 1, 1)
 _MOST_GROUPS = 1 << 18
 
 SOURCE = """
+// Marks a parameter to be indexed where it is, for compilers that would copy it to the stack.
+#ifndef IN_PLACE
+#define IN_PLACE
+#endif
+
 namespace transfers {
 
 typedef unsigned char Byte;
@@ -90,7 +95,7 @@ extern "C" __global__ void halden_copy(const transfers::Copy p) {
 }
 """ + "".join(
     f"""
-extern "C" __global__ void halden_update_{size}(const transfers::Update<{size}> p) {{
+extern "C" __global__ void halden_update_{size}(const IN_PLACE transfers::Update<{size}> p) {{
     using namespace transfers;
     const Word start = 8 * item();
     if (start < p.nbytes)
