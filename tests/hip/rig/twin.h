@@ -17,6 +17,12 @@
 // Every `extern __shared__` array is renamed to this.
 alignas(16) thread_local char rig_dynamic_shared[65536];
 
+// A twin's thread-local variables lie together.
+inline bool __builtin_amdgcn_is_shared(const void* address) {
+  long distance = static_cast<const char*>(address) - rig_dynamic_shared;
+  return -(1 << 18) < distance && distance < 1 << 18;
+}
+
 // The item's place.
 
 #define threadIdx (rig_group->item)
@@ -30,20 +36,18 @@ alignas(16) thread_local char rig_dynamic_shared[65536];
 #define __builtin_amdgcn_workgroup_id_x() (blockIdx.x + 0u)
 #define __builtin_amdgcn_workgroup_id_y() (blockIdx.y + 0u)
 #define __builtin_amdgcn_workgroup_id_z() (blockIdx.z + 0u)
-#define __builtin_amdgcn_workgroup_size_x() (blockDim.x + 0u)
-#define __builtin_amdgcn_workgroup_size_y() (blockDim.y + 0u)
-#define __builtin_amdgcn_workgroup_size_z() (blockDim.z + 0u)
-#define __builtin_amdgcn_grid_size_x() (gridDim.x * blockDim.x)
-#define __builtin_amdgcn_grid_size_y() (gridDim.y * blockDim.y)
-#define __builtin_amdgcn_grid_size_z() (gridDim.z * blockDim.z)
 
 // Barriers and waves.
 
 #define __syncthreads() rig_barrier()
 #define __builtin_amdgcn_s_barrier() rig_barrier()
-#define __builtin_amdgcn_fence(order, ...) __atomic_thread_fence(order)
 #define __builtin_amdgcn_wave_barrier() void()
-#define __builtin_amdgcn_s_sleep(cycles) void(sched_yield())
+
+// A fence for the whole system, whose scope has no name, is often part of a spin on the host.
+inline void __builtin_amdgcn_fence(int, const char* scope) {
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  if (!*scope) sched_yield();
+}
 
 namespace rig {
 
@@ -77,9 +81,7 @@ inline int __builtin_amdgcn_ds_bpermute(int address, int value) {
 #define __HIP_MEMORY_SCOPE_SYSTEM 5
 
 template <class T>
-T __hip_atomic_load(const T* address, int, int scope) {
-  // A load that the host may answer is usually a spin, and the host needs a core.
-  if (scope == __HIP_MEMORY_SCOPE_SYSTEM) sched_yield();
+T __hip_atomic_load(const T* address, int, int) {
   T value;
   __atomic_load(address, &value, __ATOMIC_SEQ_CST);
   return value;

@@ -203,6 +203,7 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t handle, size_t s
 }
 
 hsa_status_t hsa_amd_memory_pool_free(void* start) {
+  if (!start) return HSA_STATUS_SUCCESS;
   std::lock_guard lock(memory.mutex);
   auto found = memory.blocks.find(reinterpret_cast<uint64_t>(start));
   if (found == memory.blocks.end()) fail("%p was freed, but is not a live block", start);

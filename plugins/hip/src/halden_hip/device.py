@@ -1,0 +1,78 @@
+"""An AMD GPU: what it is, and how it loads other people's code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from halden.backend import DeviceInfo, Executable, Export, Feature, Limits, Triple
+from halden.backend.streams import ModuleExecutable, StreamDevice
+from halden_hip import code_object, hiprtc, runtime
+from halden_hip.vendor import HipVendor
+
+_DLPACK_ROCM = 10
+_MOST_AXIS_ITEMS = 2**32 - 1
+_FEATURES = frozenset({
+    Feature.FLOAT16, Feature.FLOAT64, Feature.GROUPS, Feature.SUBGROUPS, Feature.ATOMICS64,
+    Feature.HOSTCALL, Feature.TIMERS, Feature.EXECUTABLES, Feature.SOURCE, Feature.NATIVE_STREAMS,
+})  # fmt: skip
+
+
+def describe(ordinal: int) -> DeviceInfo:
+    api = runtime.load()
+    hip = api.hip
+    properties = api.call(hip.hipGetDeviceProperties, ordinal)
+
+    def triple(name: str) -> Triple:
+        attributes = [hip.hipDeviceAttribute_t[f"hipDeviceAttribute{name}{axis}"] for axis in "XYZ"]
+        x, y, z = (api.call(hip.hipDeviceGetAttribute, each, ordinal) for each in attributes)
+        return x, y, z
+
+    group_size, grid = triple("MaxBlockDim"), triple("MaxGridDim")
+    lowest, highest = api.call_on(ordinal, hip.hipDeviceGetStreamPriorityRange)
+    # Code that names no feature, such as xnack, runs whichever way the device has it set.
+    target = _text(properties.gcnArchName).partition(":")[0]
+    return DeviceInfo(
+        driver="hip",
+        ordinal=ordinal,
+        name=_text(properties.name) or target,
+        kind="integrated" if properties.integrated else "discrete",
+        target=target,
+        limits=Limits(
+            memory=properties.totalGlobalMem,
+            max_allocation=properties.totalGlobalMem,
+            max_group_items=properties.maxThreadsPerBlock,
+            max_group_size=group_size,
+            # The hardware counts items, so this is the most groups that fit at any group size.
+            max_grid=(min(grid[0], _MOST_AXIS_ITEMS // group_size[0]), grid[1], grid[2]),
+            shared_memory=properties.sharedMemPerBlock,
+            subgroup_size=properties.warpSize,
+            compute_units=properties.multiProcessorCount,
+            max_binding=properties.totalGlobalMem,
+            binding_alignment=1,
+        ),
+        features=_FEATURES | ({Feature.PRIORITIES} if lowest != highest else set()),
+        dlpack=(_DLPACK_ROCM, ordinal),
+    )
+
+
+def _text(field: bytes | str) -> str:
+    text = field.decode(errors="replace") if isinstance(field, bytes) else field
+    return text.partition("\0")[0]
+
+
+class HipDevice(StreamDevice):
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info, HipVendor(info.ordinal, info.target))
+
+    def compile(self, source: str, options: Sequence[str]) -> bytes:
+        return hiprtc.load().compile(source, self.info.target, options)
+
+    def load(self, data: bytes, exports: Sequence[Export] | None) -> Executable:
+        code = code_object.read(data, self.info.target)
+        limits = self.info.limits
+        return ModuleExecutable(self.vendor, limits, code.image, exports, lambda _: code.layouts)
+
+    def allocate(self, nbytes: int) -> int:
+        # HIP's pools allocate during the call. Waiting for the pool's stream would also wait for
+        # the unrelated streams that share its hardware queue.
+        return self.vendor.allocate_device(max(nbytes, 1), self._memory_stream)
