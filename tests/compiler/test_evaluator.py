@@ -210,13 +210,13 @@ def test_compare_exchange_compares_bits(sketch):
     assert_identical(cells, np.array([1.0, -0.0], "float32"))
 
 
-def test_the_first_failed_check_reports_and_the_rest_pass_barriers(sketch):
+def test_the_first_failed_check_reports_and_its_group_stops_at_the_barrier(sketch):
     out = np.zeros(8, "int64")
     k = sketch(out, group_size=(4,), sites=(Site(()), Site((), types=(ScalarType(Type.I8),))))
     place = ir.Binary("add", ir.Binary("mul", GROUP, i64(4)), LOCAL)
     check = ir.Check(ir.Compare("lt", place, i64(6)), 1, (ir.Const(-1, Type.I8),))
     evaluate(k.kernel(check, ir.Barrier(), ir.Store(k.memory[0], place, i64(1))), k.launch(2))
-    assert list(out) == [1] * 6 + [0] * 2
+    assert list(out) == [1] * 4 + [0] * 4
     fields = [status.CLAIM, status.KERNEL_ID, status.SITE, status.WORK_ITEM, status.VALUES]
     assert list(k.status[fields]) == [1, k.info.id, 1, 6, 0xFF]
 

@@ -83,12 +83,11 @@ class PreparedKernel:
                 except StopIteration as stop:
                     del items[number]
                     failed |= stop.value is Exit.FAILED
-                    finished |= stop.value is not Exit.FAILED
+                    finished = True
+            if failed:
+                return
             reached = {request[0] for request in waiting.values()}
             if len(reached) + finished > 1:
-                if failed:
-                    # The rest went astray on what a failed item never wrote.
-                    return
                 raise InvalidKernelError(
                     f"the items of a group of {self.info.name!r} did not reach a barrier or a "
                     "subgroup operation together"

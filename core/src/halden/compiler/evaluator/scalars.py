@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from halden.compiler import ir
 from halden.compiler.signature import Type
 from halden.compiler.verifier import InvalidKernelError
 
@@ -20,6 +21,7 @@ _FLOAT_FORMATS = {
     Type.F32: ("=f", "=I", 23),
     Type.F64: ("=d", "=Q", 52),
 }
+_EXACT = ir.PRIMITIVE_MATH | {"fmod", "copysign", "nextafter"}
 
 
 def wrap(value: int, kind: Type) -> int:
@@ -125,13 +127,17 @@ def combine(op: str, kind: Type, old: Any, value: Any) -> Any:
 def c_function(name: str, arity: int, kind: Type) -> Callable[..., float]:
     """The C library's function, which has the special values that the IR asks for.
 
-    Float32 goes through the float64 function, unless that would round twice or step wrongly.
+    Inexact functions run in `long double`, so that they come out all but correctly rounded.
     """
-    narrow = kind is Type.F32 and name in ("fma", "nextafter")
-    number = ctypes.c_float if narrow else ctypes.c_double
+    number: Any
+    if name in ("fma", "nextafter") and kind is Type.F32:
+        number, suffix = ctypes.c_float, "f"
+    elif name in _EXACT or ctypes.sizeof(ctypes.c_longdouble) == 8:
+        number, suffix = ctypes.c_double, ""
+    else:
+        number, suffix = ctypes.c_longdouble, "l"
     prototype = ctypes.PYFUNCTYPE(number, *[number] * arity)
-    symbol = name + "f" * narrow
     try:
-        return prototype((symbol, ctypes.pythonapi))
+        return prototype((name + suffix, ctypes.pythonapi))
     except AttributeError:
-        return prototype((symbol, ctypes.CDLL(ctypes.util.find_library("m") or "ucrtbase")))
+        return prototype((name + suffix, ctypes.CDLL(ctypes.util.find_library("m") or "ucrtbase")))

@@ -36,7 +36,7 @@ class Exit(Enum):
     BREAK = 1
     CONTINUE = 2
     RETURN = 3
-    #: A check or a host call failed, so barriers no longer wait for the item.
+    #: A check or a host call failed, so the item's group stops at its next meeting.
     FAILED = 4
 
 
