@@ -35,7 +35,7 @@ def install():
     runtime, home = root / "rocm-6.3.3", root / f"rig-{source_digest()}"
     if not (home / "complete").exists():
         root.mkdir(parents=True, exist_ok=True)
-        with open(root / "lock", "w") as lock:
+        with (root / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (runtime / "complete").exists():
                 install_runtime(runtime)

@@ -57,6 +57,10 @@ class Section(NamedTuple):
     alignment: int
     entry_size: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
 
 class Symbol(NamedTuple):
     name: int
@@ -85,6 +89,7 @@ class Elf:
         self.symbols: dict[bytes, Symbol] = {}
         for section in self.sections:
             self._check_section(section)
+        self._check_required_sections()
 
     def notes(self) -> Iterator[tuple[bytes, int, bytes]]:
         """The owner, type and content of each note."""
@@ -184,6 +189,8 @@ class Elf:
         self._string(self._names, section.name)
         if section.link >= len(self.sections) or section.size > _MOST_MAPPED_BYTES:
             corrupt("a section's header is malformed")
+        if section.kind == _STRTAB and (not section.size or self._data[section.end - 1]):
+            corrupt("a table of names is not terminated")
         if section.kind == _NOTE_SECTION and section.alignment != 4:
             corrupt("a note is misaligned")
         if section.kind in (_SYMTAB, _DYNSYM):
@@ -202,6 +209,14 @@ class Elf:
                     corrupt("a relocation names no symbol")
                 self.mapped(address, 4)
 
+    def _check_required_sections(self) -> None:
+        """HIP 6 crashes on a file that has no section of this name."""
+        if all(self._string(self._names, s.name) != b".strtab" for s in self.sections):
+            raise InvalidExecutableError(
+                "the code object has no .strtab section, which HIP needs; it is corrupt, or was "
+                "stripped"
+            )
+
     def _check_symbol(self, symbol: Symbol) -> None:
         if 0 < symbol.section < _RESERVED_SECTIONS:
             home = self.sections[symbol.section]
@@ -211,7 +226,7 @@ class Elf:
     def _string(self, table: int, offset: int) -> bytes:
         section = self.sections[table]
         start = section.offset + offset
-        limit = min(section.offset + section.size, start + _MOST_NAME_BYTES)
+        limit = min(section.end, start + _MOST_NAME_BYTES)
         end = self._data.find(b"\0", start, limit) if section.kind == _STRTAB else -1
         if end < 0:
             corrupt("a name lies outside its table")

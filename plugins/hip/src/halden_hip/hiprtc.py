@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -68,6 +70,8 @@ class Compiler:
         for option in options:
             if any(name in option for name in _TARGET_OPTIONS):
                 raise ValueError(f"the device sets the target, {target}; leave out {option!r}")
+        if any(option.startswith("-mllvm") for option in options):
+            _try_in_child(target, options)
         code, log = self._run(source, target, ["-std=c++17", *options])
         if code is None:
             raise CompileError(f"hiprtc could not compile the source for {target}:\n{log}", log=log)
@@ -90,6 +94,16 @@ class Compiler:
             rtc.hiprtcDestroyProgram(program.createRef())
         text = log.rstrip(b"\0\n").decode(errors="replace")
         return code or None, text or f"it gave no code object and no log ({status.name})"
+
+
+def _try_in_child(target: str, options: Sequence[str]) -> None:
+    """LLVM ends the process when it is given an option that it does not know."""
+    script = f"import sys, {__name__} as h; h.load()._run('', sys.argv[1], sys.argv[2:])"
+    command = [sys.executable, "-P", "-c", script, target, *options]
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if child.returncode:
+        log = child.stderr.strip()
+        raise CompileError(f"hiprtc refused the options {list(options)}:\n{log}", log=log)
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> bytes:

@@ -27,8 +27,8 @@ class _Extra(ctypes.Structure):
     def __init__(self, parameters: ctypes.Array[ctypes.c_char]) -> None:
         self._parameters = parameters
         self.size = len(parameters)
-        size = ctypes.addressof(self) + _Extra.size.offset
-        self.words = (self._BUFFER, ctypes.addressof(parameters), self._SIZE, size, self._END)
+        size = ctypes.addressof(self) + ctypes.sizeof(self.words)
+        self.words[:] = (self._BUFFER, ctypes.addressof(parameters), self._SIZE, size, self._END)
 
 
 def _extra(parameters: bytes) -> _Extra:

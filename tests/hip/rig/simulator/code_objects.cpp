@@ -18,7 +18,7 @@ struct Symbol {
 };
 
 struct Executable {
-  std::string image;
+  std::unique_ptr<char, void (*)(void*)> image{nullptr, free};
   std::map<std::string, Symbol> symbols;
 };
 
@@ -37,10 +37,15 @@ std::vector<T> table(const std::string& file, uint64_t offset, uint64_t count) {
 }
 
 void map_segments(const std::string& file, const Elf64_Ehdr& header, Executable& executable) {
-  for (const Elf64_Phdr& segment : table<Elf64_Phdr>(file, header.e_phoff, header.e_phnum)) {
-    if (segment.p_type != PT_LOAD) continue;
-    executable.image.resize(std::max(executable.image.size(), segment.p_vaddr + segment.p_memsz));
-    memcpy(&executable.image[segment.p_vaddr], &file[segment.p_offset], segment.p_filesz);
+  auto segments = table<Elf64_Phdr>(file, header.e_phoff, header.e_phnum);
+  std::erase_if(segments, [](const Elf64_Phdr& segment) { return segment.p_type != PT_LOAD; });
+  uint64_t size = 1;
+  for (const Elf64_Phdr& segment : segments) {
+    size = std::max(size, segment.p_vaddr + segment.p_memsz);
+  }
+  executable.image.reset(static_cast<char*>(calloc(size, 1)));
+  for (const Elf64_Phdr& segment : segments) {
+    memcpy(executable.image.get() + segment.p_vaddr, &file[segment.p_offset], segment.p_filesz);
   }
 }
 
@@ -60,7 +65,7 @@ void load(const std::string& file, Agent agent, Executable& executable) {
     for (const Elf64_Sym& symbol : table<Elf64_Sym>(file, section.sh_offset, count)) {
       std::string name = &file[sections[section.sh_link].sh_offset + symbol.st_name];
       const bool is_kernel = name.ends_with(kDescriptorSuffix);
-      const auto address = reinterpret_cast<uint64_t>(executable.image.data()) + symbol.st_value;
+      const auto address = reinterpret_cast<uint64_t>(executable.image.get()) + symbol.st_value;
       executable.symbols[name] = {address, symbol.st_size, is_kernel};
       if (is_kernel) names.push_back(name.substr(0, name.size() - kDescriptorSuffix.size()));
     }
