@@ -2,13 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-sources -e core
 PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 
 # The vendors' packages are large, so the demo takes them only where there is such a GPU.
-NVIDIA := $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda)
-AMD := $(if $(wildcard /dev/kfd),hip)
+DEMO_PLUGINS := cpu vulkan $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda) $(if $(wildcard /dev/kfd),hip)
 
 .PHONY: demo test lint setup wheels clean
 
@@ -37,9 +36,9 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
 $(VENV)/demo.stamp: $(PROJECTS) | $(BIN)/uv
-	$(INSTALL) -r pyproject.toml $(addprefix --extra ,examples vulkan $(NVIDIA) $(AMD))
+	$(INSTALL) $(addprefix -e plugins/,$(DEMO_PLUGINS)) -e '.[examples]'
 	@touch $@
 
 $(VENV)/setup.stamp: $(PROJECTS) | $(BIN)/uv
-	$(INSTALL) -r pyproject.toml --extra all --group test --group lint
+	$(INSTALL) $(addprefix -e ,$(wildcard plugins/*)) -e '.[all]' --group test --group lint
 	@touch $@
