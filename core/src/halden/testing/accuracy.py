@@ -30,8 +30,8 @@ BINARY = frozenset({"pow", "hypot", "atan2", "fmod", "copysign", "nextafter"})
 def special_values(dtype: DTypeLike) -> Floats:
     """Zeros, poles, the edges of domains and the ends of the format, with both signs."""
     limits = np.finfo(np.dtype(dtype).name)
-    values = [0, 0.5, 1, 2, 3, math.inf, limits.smallest_subnormal, limits.max]
-    return np.array([math.nan, *values, *(-float(value) for value in values)], dtype)
+    values = [0, 0.5, 1, 2, 3, math.inf, float(limits.smallest_subnormal), float(limits.max)]
+    return np.array([math.nan, *values, *(-value for value in values)], dtype)
 
 
 def arguments(name: str, dtype: DTypeLike, count: int, seed: int = 0) -> list[Floats]:
@@ -40,10 +40,10 @@ def arguments(name: str, dtype: DTypeLike, count: int, seed: int = 0) -> list[Fl
     limits = np.finfo(np.dtype(dtype).name)
     low, high = limits.minexp - limits.nmant, limits.maxexp
 
-    def spread(smallest: float, largest: float) -> Floats:
+    def spread(smallest: float, largest: float) -> Any:
         return np.exp2(random.uniform(smallest, largest, count)) * random.choice([-1, 1], count)
 
-    def near(centres: Any) -> Floats:
+    def near(centres: Any) -> Any:
         return random.choice(centres, count) * (1 + spread(-limits.nmant - 2, -3))
 
     def mix(*choices: Floats) -> Floats:
@@ -112,7 +112,7 @@ def errors(
             beyond = abs(np.asarray(values, np.float64)) / 2 >= 2.0 ** (limits.maxexp - 1)
             return np.where(beyond & (size == limits.max), np.copysign(overflow, scaled), scaled)
 
-        distance = abs(units(found) - units(true) - rest)
+        distance: Floats = abs(units(found) - units(true) - rest)
         exact = np.isinf(true) | (true == 0)
         signed = exact | (found == 0)
         distance[signed & (np.signbit(found) != np.signbit(true))] = math.inf
