@@ -36,7 +36,7 @@ from halden.backend.interfaces import (
     ReplayCommandBuffer,
     Stream,
 )
-from halden.compiler import ir
+from halden.compiler import cache, ir
 from halden.compiler.signature import ArrayType, KernelInfo, Parameter, ScalarType, Type
 from halden.errors import (
     CompileError,
@@ -94,6 +94,7 @@ __all__ = [
     "Type",
     "UnsupportedError",
     "Update",
+    "cache",
     "hookimpl",
     "ir",
 ]
