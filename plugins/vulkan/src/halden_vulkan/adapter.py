@@ -1,0 +1,330 @@
+"""What one physical device can do, and the features to ask for when it is opened."""
+
+import ctypes
+import os
+from typing import Any, Literal
+
+from halden.backend import DeviceInfo, DriverUnavailableError, Feature, Limits
+from halden_vulkan import declarations as vk
+from halden_vulkan.api import Commands, chain, listed
+from halden_vulkan.target import Target
+
+VULKAN_1_2 = 1 << 22 | 2 << 12
+VULKAN_1_3 = 1 << 22 | 3 << 12
+
+_REQUIRED = ("shaderInt64", "bufferDeviceAddress", "timelineSemaphore")
+#: The SPIR-V capabilities that each optional feature allows.
+_CAPABILITIES = {
+    "robustBufferAccess": (),
+    "shaderInt64": ("Int64",),
+    "shaderInt16": ("Int16",),
+    "shaderInt8": ("Int8",),
+    "shaderFloat64": ("Float64",),
+    "shaderFloat16": ("Float16",),
+    "storageBuffer16BitAccess": ("StorageBuffer16BitAccess",),
+    "uniformAndStorageBuffer16BitAccess": ("UniformAndStorageBuffer16BitAccess",),
+    "storagePushConstant16": ("StoragePushConstant16",),
+    "storageBuffer8BitAccess": ("StorageBuffer8BitAccess",),
+    "uniformAndStorageBuffer8BitAccess": ("UniformAndStorageBuffer8BitAccess",),
+    "storagePushConstant8": ("StoragePushConstant8",),
+    "variablePointersStorageBuffer": ("VariablePointersStorageBuffer",),
+    "variablePointers": ("VariablePointers",),
+    "shaderBufferInt64Atomics": ("Int64Atomics",),
+    "shaderSharedInt64Atomics": (),
+    "shaderSubgroupExtendedTypes": (),
+    "scalarBlockLayout": (),
+    "uniformBufferStandardLayout": (),
+    "timelineSemaphore": (),
+    "bufferDeviceAddress": ("PhysicalStorageBufferAddresses",),
+    "vulkanMemoryModel": ("VulkanMemoryModel",),
+    "vulkanMemoryModelDeviceScope": ("VulkanMemoryModelDeviceScope",),
+    "subgroupSizeControl": (),
+    "maintenance4": (),
+    "shaderZeroInitializeWorkgroupMemory": (),
+    "shaderIntegerDotProduct": (
+        "DotProduct",
+        "DotProductInputAll",
+        "DotProductInput4x8Bit",
+        "DotProductInput4x8BitPacked",
+    ),
+    "shaderBufferFloat32Atomics": (),
+    "shaderSharedFloat32Atomics": (),
+    "shaderBufferFloat64Atomics": (),
+    "shaderSharedFloat64Atomics": (),
+    "shaderBufferFloat32AtomicAdd": ("AtomicFloat32AddEXT",),
+    "shaderSharedFloat32AtomicAdd": (),
+    "shaderBufferFloat64AtomicAdd": ("AtomicFloat64AddEXT",),
+    "shaderSharedFloat64AtomicAdd": (),
+}
+_SUBGROUP_CAPABILITIES = {
+    vk.SUBGROUP_FEATURE_BASIC_BIT: "GroupNonUniform",
+    vk.SUBGROUP_FEATURE_VOTE_BIT: "GroupNonUniformVote",
+    vk.SUBGROUP_FEATURE_ARITHMETIC_BIT: "GroupNonUniformArithmetic",
+    vk.SUBGROUP_FEATURE_BALLOT_BIT: "GroupNonUniformBallot",
+    vk.SUBGROUP_FEATURE_SHUFFLE_BIT: "GroupNonUniformShuffle",
+    vk.SUBGROUP_FEATURE_SHUFFLE_RELATIVE_BIT: "GroupNonUniformShuffleRelative",
+    vk.SUBGROUP_FEATURE_CLUSTERED_BIT: "GroupNonUniformClustered",
+    vk.SUBGROUP_FEATURE_QUAD_BIT: "GroupNonUniformQuad",
+}
+_KERNEL_SUBGROUP_CAPABILITIES = frozenset(
+    f"GroupNonUniform{kind}" for kind in ("", "Vote", "Arithmetic", "Ballot", "Shuffle")
+)
+#: Each float control's name in SPIR-V, and in the device's properties.
+_FLOAT_CONTROLS = {
+    "SignedZeroInfNanPreserve": "shaderSignedZeroInfNanPreserveFloat",
+    "DenormPreserve": "shaderDenormPreserveFloat",
+    "DenormFlushToZero": "shaderDenormFlushToZeroFloat",
+    "RoundingModeRTE": "shaderRoundingModeRTEFloat",
+    "RoundingModeRTZ": "shaderRoundingModeRTZFloat",
+}
+_ATOMIC_FLOAT = "VK_EXT_shader_atomic_float"
+MEMORY_BUDGET = "VK_EXT_memory_budget"
+
+
+def version_text(version: int) -> str:
+    return f"{version >> 22 & 0x7F}.{version >> 12 & 0x3FF}.{version & 0xFFF}"
+
+
+class Adapter:
+    """A VkPhysicalDevice. Unless `lacks` is empty, only `name` and `kind` may be read."""
+
+    def __init__(self, api: Commands, handle: int, highest_version: int) -> None:
+        self.api = api
+        self.handle = handle
+        self.properties = vk.PhysicalDeviceProperties()
+        api.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.name: str = self.properties.deviceName.decode(errors="replace")
+        self.kind = _kind(self.properties.deviceType)
+        self.limits = self.properties.limits
+        self.version: int = min(self.properties.apiVersion, highest_version)
+        if self.version < VULKAN_1_2:
+            self.lacks = [f"Vulkan 1.2 (it has {version_text(self.version)})"]
+            return
+
+        offered = listed(
+            vk.ExtensionProperties, api.vkEnumerateDeviceExtensionProperties, handle, None
+        )
+        names = {each.extensionName.decode() for each in offered}
+        wanted = (_ATOMIC_FLOAT, MEMORY_BUDGET, "VK_KHR_shader_non_semantic_info")
+        self.extensions = [name for name in (*wanted, "VK_KHR_portability_subset") if name in names]
+        self._query_features()
+        self._query_properties()
+        self.memory = vk.PhysicalDeviceMemoryProperties()
+        api.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self._choose_queue_family()
+        self.lacks = [name for name in _REQUIRED if name not in self.features]
+        if self.queue_count == 0:
+            self.lacks.append("a compute queue")
+
+    def _query_features(self) -> None:
+        """Leaves in `feature_chain` exactly the features to enable."""
+        extended: list[vk.Tagged] = [
+            vk.PhysicalDeviceVulkan11Features(),
+            vk.PhysicalDeviceVulkan12Features(),
+        ]
+        if self.version >= VULKAN_1_3:
+            extended.append(vk.PhysicalDeviceVulkan13Features())
+        if _ATOMIC_FLOAT in self.extensions:
+            extended.append(vk.PhysicalDeviceShaderAtomicFloatFeaturesEXT())
+        self.feature_chain = chain(vk.PhysicalDeviceFeatures2(), *extended)
+        self.api.vkGetPhysicalDeviceFeatures2(self.handle, self.feature_chain)
+        self.features: set[str] = set()
+        for structure in (self.feature_chain.features, *extended):
+            for name, *_ in structure._fields_:
+                if name in _CAPABILITIES and getattr(structure, name):
+                    self.features.add(name)
+                elif name not in {"sType", "pNext"}:
+                    setattr(structure, name, 0)
+
+    def _query_properties(self) -> None:
+        self._v11 = vk.PhysicalDeviceVulkan11Properties()
+        self._v12 = vk.PhysicalDeviceVulkan12Properties()
+        self._v13 = vk.PhysicalDeviceVulkan13Properties()
+        extended = [self._v11, self._v12] + [self._v13] * (self.version >= VULKAN_1_3)
+        query = chain(vk.PhysicalDeviceProperties2(), *extended)
+        self.api.vkGetPhysicalDeviceProperties2(self.handle, query)
+
+    def _choose_queue_family(self) -> None:
+        """Prefers a family without graphics, where long kernels do not stall the display."""
+        families = listed(
+            vk.QueueFamilyProperties, self.api.vkGetPhysicalDeviceQueueFamilyProperties, self.handle
+        )
+        candidates = [
+            (family.timestampValidBits == 0, family.queueFlags & vk.QUEUE_GRAPHICS_BIT, index)
+            for index, family in enumerate(families)
+            if family.queueFlags & vk.QUEUE_COMPUTE_BIT
+        ]
+        self.family: int = min(candidates)[2] if candidates else 0
+        self.queue_count: int = families[self.family].queueCount if candidates else 0
+        self.timestamp_bits: int = families[self.family].timestampValidBits if candidates else 0
+
+    @property
+    def driver(self) -> tuple[str, str]:
+        """The driver's name and version."""
+        name, version = self._v12.driverName, self._v12.driverInfo
+        return name.decode(errors="replace"), version.decode(errors="replace")
+
+    @property
+    def loop_limit(self) -> int:
+        """How many loop rounds the driver runs before it silently gives up; zero for no limit."""
+        return 65535 if self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE else 0
+
+    @property
+    def subgroup_size(self) -> int:
+        return int(self._v11.subgroupSize)
+
+    def can_fix_subgroup_size(self, group_items: int) -> bool:
+        return bool(
+            "subgroupSizeControl" in self.features
+            and self._v13.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
+            and group_items <= self.subgroup_size * self._v13.maxComputeWorkgroupSubgroups
+        )
+
+    def _has_control(self, control: str, width: int) -> bool:
+        return bool(getattr(self._v12, f"{_FLOAT_CONTROLS[control]}{width}"))
+
+    def float_controls(self) -> list[tuple[str, int]]:
+        """The execution modes, each with a float width, that bring the device closest to IEEE."""
+        wanted = {
+            "SignedZeroInfNanPreserve": vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+            "DenormPreserve": self._v12.denormBehaviorIndependence,
+            "RoundingModeRTE": self._v12.roundingModeIndependence,
+        }
+        controls: list[tuple[str, int]] = []
+        for control, independence in wanted.items():
+            widths = [width for width in (16, 32, 64) if self._has_control(control, width)]
+            if control == "DenormPreserve" and self._is_nvidia:
+                # NVIDIA's driver honours this mode at every width, but reports only float16.
+                widths = [16, 32, 64]
+            if len(widths) < 3 and independence != vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL:
+                alone = independence == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY
+                widths = [32] if alone and 32 in widths else []
+            controls += [(control, width) for width in widths]
+        return controls
+
+    @property
+    def _is_nvidia(self) -> bool:
+        return bool(self._v12.driverID == vk.DRIVER_ID_NVIDIA_PROPRIETARY)
+
+    def capabilities(self) -> frozenset[str]:
+        """The SPIR-V capabilities that a module may declare."""
+        allowed = {"Shader", "Matrix", "DeviceGroup"}
+        for feature in self.features:
+            allowed.update(_CAPABILITIES[feature])
+        for bit, name in _SUBGROUP_CAPABILITIES.items():
+            if self._v11.subgroupSupportedOperations & bit:
+                allowed.add(name)
+        for control in _FLOAT_CONTROLS:
+            if any(self._has_control(control, width) for width in (16, 32, 64)):
+                allowed.add(control)
+        return frozenset(allowed)
+
+    def target(self) -> Target:
+        """All that the device can do."""
+        limits, has = self.limits, self.features.issuperset
+        half_controls = [control for control, width in self.float_controls() if width == 16]
+        return Target(
+            float16=has({"shaderFloat16"}) and len(half_controls) == 3,
+            float64=has({"shaderFloat64"}),
+            int8=has({"shaderInt8", "storageBuffer8BitAccess"}),
+            int16=has({"shaderInt16", "storageBuffer16BitAccess"}),
+            fadd32=has({"shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"}),
+            fadd64=has({"shaderBufferFloat64AtomicAdd", "shaderSharedFloat64AtomicAdd"}),
+            fma=self._is_nvidia,
+            ieee=self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE,
+            push256=limits.maxPushConstantsSize >= 256,
+            group256=self._max_group_items >= 256,
+            grid31=limits.maxComputeWorkGroupCount[0] >= 2**31 - 1,
+            software=self.kind == "software",
+        )
+
+    def _target_name(self) -> str:
+        own = self.target()
+        chosen = os.environ.get("HALDEN_VULKAN_TARGET")
+        if chosen and not own.rank(chosen):
+            raise DriverUnavailableError(
+                f"HALDEN_VULKAN_TARGET is {chosen!r}, which {self.name} cannot run; "
+                f"unset it, or keep to the abilities in {own.name!r}"
+            )
+        return chosen or own.name
+
+    @property
+    def _max_group_items(self) -> int:
+        # The groups of Python kernels are laid out along x.
+        limits = self.limits
+        return int(min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]))
+
+    @property
+    def max_buffer(self) -> int:
+        return int(min(self._v11.maxMemoryAllocationSize, self._v13.maxBufferSize or 2**63))
+
+    @property
+    def main_heap(self) -> int:
+        """The index of the largest device-local heap."""
+        heaps = self.memory.memoryHeaps
+        local = vk.MEMORY_HEAP_DEVICE_LOCAL_BIT
+        return max(
+            range(self.memory.memoryHeapCount),
+            key=lambda index: (heaps[index].flags & local, heaps[index].size),
+        )
+
+    def describe(self, ordinal: int) -> DeviceInfo:
+        limits = self.limits
+        memory = self.memory.memoryHeaps[self.main_heap].size
+        present = {
+            Feature.FLOAT16: True,
+            Feature.FLOAT64: "shaderFloat64" in self.features,
+            Feature.GROUPS: True,
+            Feature.SUBGROUPS: self.capabilities() >= _KERNEL_SUBGROUP_CAPABILITIES
+            and "shaderSubgroupExtendedTypes" in self.features
+            and self.subgroup_size <= 64,
+            Feature.ATOMICS64: self.features
+            >= {"shaderBufferInt64Atomics", "shaderSharedInt64Atomics"},
+            Feature.TIMERS: self.timestamp_bits > 0,
+            Feature.PRIORITIES: self.queue_count >= 3,
+            Feature.EXECUTABLES: True,
+            Feature.INDIRECT_DISPATCH: True,
+        }
+        return DeviceInfo(
+            driver="vulkan",
+            ordinal=ordinal,
+            name=self.name,
+            kind=self.kind,
+            target=self._target_name(),
+            limits=Limits(
+                memory=memory,
+                # A block needs a little room to align its start.
+                max_allocation=(min(self.max_buffer, memory) - 256) // 256 * 256,
+                max_group_items=self._max_group_items,
+                max_group_size=_triple(limits.maxComputeWorkGroupSize),
+                max_grid=_triple(limits.maxComputeWorkGroupCount),
+                shared_memory=limits.maxComputeSharedMemorySize,
+                subgroup_size=self.subgroup_size,
+                compute_units=self._compute_units(),
+                max_binding=limits.maxStorageBufferRange,
+                binding_alignment=limits.minStorageBufferOffsetAlignment,
+            ),
+            features=frozenset(feature for feature, has in present.items() if has),
+        )
+
+    def _compute_units(self) -> int:
+        """Core Vulkan does not say, so this is 1 unless a vendor's extension does."""
+        if self.kind == "software":
+            return os.cpu_count() or 1
+        nvidia = vk.PhysicalDeviceShaderSMBuiltinsPropertiesNV()
+        amd = vk.PhysicalDeviceShaderCorePropertiesAMD()
+        # A driver skips the structures that it does not know, which leaves them zero.
+        query = chain(vk.PhysicalDeviceProperties2(), nvidia if self._is_nvidia else amd)
+        self.api.vkGetPhysicalDeviceProperties2(self.handle, query)
+        arrays = amd.shaderEngineCount * amd.shaderArraysPerEngineCount
+        return int(nvidia.shaderSMCount or arrays * amd.computeUnitsPerShaderArray or 1)
+
+
+def _kind(device_type: int) -> Literal["discrete", "integrated", "software"]:
+    if device_type == vk.PHYSICAL_DEVICE_TYPE_CPU:
+        return "software"
+    return "discrete" if device_type == vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU else "integrated"
+
+
+def _triple(values: "ctypes.Array[Any]") -> tuple[int, int, int]:
+    return values[0], values[1], values[2]

@@ -1,0 +1,242 @@
+"""Records halden's commands into one VkCommandBuffer, with the barriers that they need."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from halden.backend import Command, Copy, Dispatch, Fill, Launch, Triple, Update
+from halden_vulkan import declarations as vk
+from halden_vulkan.api import array
+from halden_vulkan.barriers import Accesses, Span
+from halden_vulkan.descriptors import DescriptorPools
+from halden_vulkan.pipelines import Pipeline
+
+if TYPE_CHECKING:
+    from halden_vulkan.device import VulkanDevice
+    from halden_vulkan.executable import VulkanFunction
+    from halden_vulkan.kernel import VulkanKernel
+
+#: The most that Vulkan lets one command write inline, and the size of a stream's scratch memory.
+INLINE_BYTES = 65536
+
+_COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
+_STAGES = (
+    vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
+    | vk.PIPELINE_STAGE_TRANSFER_BIT
+    | vk.PIPELINE_STAGE_DRAW_INDIRECT_BIT
+)
+_WRITES = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
+_READS = (
+    vk.ACCESS_SHADER_READ_BIT
+    | vk.ACCESS_UNIFORM_READ_BIT
+    | vk.ACCESS_TRANSFER_READ_BIT
+    | vk.ACCESS_INDIRECT_COMMAND_READ_BIT
+)
+_HOST = vk.ACCESS_HOST_READ_BIT | vk.ACCESS_HOST_WRITE_BIT
+
+
+def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[Any, ...]:
+    """The arguments of a barrier over all memory."""
+    memory = vk.MemoryBarrier(srcAccessMask=written, dstAccessMask=accessed)
+    return before, after, 0, 1, ctypes.pointer(memory), 0, None, 0, None
+
+
+_BETWEEN_KERNELS = _barrier(
+    vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    vk.ACCESS_SHADER_WRITE_BIT,
+    vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_SHADER_WRITE_BIT,
+)
+_BETWEEN_COMMANDS = _barrier(_STAGES, _WRITES, _STAGES, _READS | _WRITES)
+_AT_END = _barrier(_STAGES, _WRITES, _STAGES | vk.PIPELINE_STAGE_HOST_BIT, _READS | _WRITES | _HOST)
+
+
+class Encoder:
+    """A command buffer with its pools. One thread uses it at a time.
+
+    It ends with a barrier that shows its writes to later command buffers and to the host, so
+    each starts with nothing to wait for. `scratch` is `INLINE_BYTES` of device memory that only
+    the command buffers of one stream use.
+    """
+
+    def __init__(self, device: VulkanDevice, scratch: int) -> None:
+        self._device = device
+        self._api = api = device.api
+        self._locate = device.allocator.locate
+        self._bind, self._push, self._dispatch, self._pipeline_barrier = device.bare_commands
+        self._scratch = scratch
+        self._scratch_used = 0
+        self._accesses = Accesses()
+        self._bound: Pipeline | None = None
+        self._descriptors = DescriptorPools(api)
+        self._query = 0
+        pool = vk.CommandPoolCreateInfo(queueFamilyIndex=device.adapter.family)
+        self._pool = api.create(api.vkCreateCommandPool, pool)
+        self.handle = ctypes.c_void_p()
+        wanted = vk.CommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        api.vkAllocateCommandBuffers(api.handle, wanted, self.handle)
+
+    def begin(self, reusable: bool = False) -> None:
+        """Starts afresh. The device has finished whatever was recorded before."""
+        api = self._api
+        api.vkResetCommandPool(api.handle, self._pool, 0)
+        self._descriptors.reset()
+        self._accesses.clear()
+        self._bound = None
+        api.vkBeginCommandBuffer(self.handle, _REUSABLE if reusable else _ONE_TIME)
+
+    def close(self) -> None:
+        api = self._api
+        api.vkDestroyCommandPool(api.handle, self._pool, None)
+        api.vkDestroyQueryPool(api.handle, self._query, None)
+        self._descriptors.close()
+
+    def barrier(self) -> None:
+        self._pipeline_barrier(self.handle, *_BETWEEN_COMMANDS)
+        self._accesses.clear()
+
+    def closing_barrier(self) -> None:
+        """Must come last before the command buffer is ended. Repeating it does no harm."""
+        self._pipeline_barrier(self.handle, *_AT_END)
+
+    def touch(self, spans: Sequence[Span]) -> None:
+        """Orders the next command, which touches `spans`, after those that it conflicts with."""
+        if self._accesses.conflict(spans):
+            self.barrier()
+        self._accesses.add(spans)
+
+    def encode(self, command: Command) -> None:
+        match command:
+            case Launch():
+                self.launch(cast("VulkanKernel", command.function), command.words)
+            case Copy():
+                self.copy(command.dst, command.src, command.nbytes)
+            case Fill():
+                self.fill(command.dst, command.nbytes, command.pattern)
+            case Update():
+                self.update(command.dst, command.data)
+            case Dispatch():
+                self.dispatch(command)
+
+    def copy(self, dst: int, src: int, nbytes: int) -> None:
+        (to_buffer, to_offset), (from_buffer, from_offset) = self._locate(dst), self._locate(src)
+        self.touch(((dst, dst + nbytes, True), (src, src + nbytes, False)))
+        region = vk.BufferCopy(from_offset, to_offset, nbytes)
+        self._api.vkCmdCopyBuffer(self.handle, from_buffer, to_buffer, 1, region)
+
+    def update(self, dst: int, data: bytes) -> None:
+        """Writes up to `INLINE_BYTES`. Vulkan's own command takes only whole 32-bit words."""
+        if (dst | len(data)) % 4:
+            self.copy(dst, self.stage(data), len(data))
+            return
+        buffer, offset = self._locate(dst)
+        self.touch(((dst, dst + len(data), True),))
+        self._api.vkCmdUpdateBuffer(self.handle, buffer, offset, len(data), data)
+
+    def stage(self, data: bytes) -> int:
+        """Puts `data` in scratch memory, for the next command to read, and returns its address."""
+        padded = data + bytes(-len(data) % 16)
+        if self._scratch_used + len(padded) > INLINE_BYTES:
+            self._scratch_used = 0
+        address = self._scratch + self._scratch_used
+        self._scratch_used += len(padded)
+        self.update(address, padded)
+        return address
+
+    def fill(self, dst: int, nbytes: int, pattern: bytes) -> None:
+        """Vulkan's own command repeats one 32-bit word, between aligned ends."""
+        eight = pattern * (8 // len(pattern))
+        if eight[:4] != eight[4:]:
+            self.touch(((dst, dst + nbytes, True),))
+            self._device.transfers.fill(self, dst, nbytes, eight)
+            return
+        head = min(-dst % 4, nbytes)
+        middle, tail = (nbytes - head) // 4 * 4, (nbytes - head) % 4
+        if middle:
+            buffer, offset = self._locate(dst + head)
+            word = int.from_bytes(eight[head : head + 4], "little")
+            self.touch(((dst + head, dst + head + middle, True),))
+            self._api.vkCmdFillBuffer(self.handle, buffer, offset, middle, word)
+        if head:
+            self.update(dst, eight[:head])
+        if tail:
+            self.update(dst + head + middle, eight[head : head + tail])
+
+    def run(self, pipeline: Pipeline, constants: bytes, grid: Triple) -> None:
+        """Dispatches a pipeline that takes only push constants. The caller has placed barriers."""
+        handle = self.handle
+        if pipeline is not self._bound:
+            self._bound = pipeline
+            self._bind(handle, _COMPUTE, pipeline.handle)
+        self._push(handle, pipeline.layout.handle, _SHADER, 0, len(constants), constants)
+        self._dispatch(handle, *grid)
+
+    def launch(self, kernel: VulkanKernel, words: Sequence[Any]) -> None:
+        packed, spans = kernel.pack(*words), kernel.spans(words)
+        if kernel.direct is None:
+            table = self.stage(packed)
+            self.touch([*spans, (table, table + len(packed), False)])
+            self.launch_from_table(kernel, words[kernel.shape], table)
+            return
+        self.touch(spans)
+        for prefix, grid in kernel.pieces(words[kernel.shape]):
+            self.run(kernel.direct, prefix + packed, grid)
+
+    def launch_from_table(self, kernel: VulkanKernel, shape: Sequence[int], table: int) -> None:
+        """Launches with the words at the address `table`. The caller has placed barriers."""
+        for prefix, grid in kernel.pieces(shape):
+            self.run(kernel.from_table(), prefix + struct.pack("=Q", table), grid)
+
+    def dispatch(self, command: Dispatch) -> None:
+        api, handle = self._api, self.handle
+        function = cast("VulkanFunction", command.function)
+        pipeline, layout = function.pipeline, function.pipeline.layout
+        spans: list[Span] = []
+        ranges = []
+        for slot in function.slots:
+            address = command.bindings[slot.index]
+            size = min(command.sizes[slot.index], slot.max_size)
+            spans.append((address, address + size, slot.writes))
+            ranges.append((*self._locate(address), size))
+        if isinstance(command.grid, int):
+            spans.append((command.grid, command.grid + 12, False))
+        sets = self._descriptors.write(layout, ranges)
+        self.touch(spans)
+
+        self._bound = pipeline
+        self._bind(handle, _COMPUTE, pipeline.handle)
+        if sets:
+            listed = array(ctypes.c_uint64, sets)
+            api.vkCmdBindDescriptorSets(
+                handle, _COMPUTE, layout.handle, 0, len(sets), listed, 0, None
+            )
+        if command.constants:
+            self._push(handle, layout.handle, _SHADER, 0, len(command.constants), command.constants)
+        if isinstance(command.grid, int):
+            api.vkCmdDispatchIndirect(handle, *self._locate(command.grid))
+        else:
+            api.vkCmdDispatch(handle, *command.grid)
+
+    def write_timestamp(self) -> None:
+        """Notes when all earlier commands have finished. Once for each `begin`."""
+        api = self._api
+        if not self._query:
+            info = vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=1)
+            self._query = api.create(api.vkCreateQueryPool, info)
+        api.vkCmdResetQueryPool(self.handle, self._query, 0, 1)
+        api.vkCmdWriteTimestamp(self.handle, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._query, 0)
+
+    def read_timestamp(self) -> int:
+        """The device's ticks at `write_timestamp`, once the command buffer has finished."""
+        api, ticks = self._api, ctypes.c_uint64()
+        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+        api.vkGetQueryPoolResults(api.handle, self._query, 0, 1, 8, ctypes.byref(ticks), 8, flags)
+        return ticks.value
+
+
+_SHADER = vk.SHADER_STAGE_COMPUTE_BIT
+_ONE_TIME = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+_REUSABLE = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)

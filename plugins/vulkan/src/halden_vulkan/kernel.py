@@ -1,0 +1,132 @@
+"""Python kernels, loaded as pipelines.
+
+A module's push constants are the extra words of its grid plan, and then either the launch's words
+or their address. A specialization constant says which, so one module gives both pipelines.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from halden.backend import (
+    ArrayType,
+    Binary,
+    KernelFunction,
+    KernelInfo,
+    Triple,
+    UnsupportedError,
+    codegen,
+)
+from halden_vulkan.barriers import Span
+from halden_vulkan.encoder import INLINE_BYTES
+from halden_vulkan.pipelines import Pipeline
+from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT, add_float_controls
+
+if TYPE_CHECKING:
+    from halden_vulkan.device import VulkanDevice
+    from halden_vulkan.stream import VulkanStream
+
+
+class VulkanKernel(KernelFunction):
+    def __init__(self, device: VulkanDevice, binary: Binary, info: KernelInfo) -> None:
+        self.info = info
+        self._device = device
+        self._notes = binary.notes
+        self._plan = codegen.Plan.from_json(binary.notes["plan"])
+        self._refuse_if_unfit()
+        self._code = add_float_controls(binary, device.float_controls)
+
+        self.pack = struct.Struct(info.word_format).pack
+        #: Where the launch shape is among the words.
+        self.shape = slice(1, 1 + info.rank)
+        #: The dispatches for a launch shape: the first push constants and the grid of each.
+        self.pieces = functools.lru_cache(maxsize=64)(self._split)
+        self.spans = span_finder(info)
+
+        self._from_table: Pipeline | None = None
+        #: The pipeline that takes its words as push constants, if they fit.
+        self.direct = self._create(from_table=False) if binary.notes["direct"] else None
+        if self.direct is None:
+            self.from_table()
+
+    def _refuse_if_unfit(self) -> None:
+        """A module that asks for more than the device has may crash its driver."""
+        device, name = self._device.info, self.info.name
+        missing = sorted(set(self._notes["capabilities"]) - self._device.capabilities)
+        if missing:
+            raise UnsupportedError(f"{name} needs {', '.join(missing)}, which {device.uri} lacks")
+        for what, needed, limit in (
+            ("bytes of shared memory", self._notes["shared_bytes"], device.limits.shared_memory),
+            ("items a group", math.prod(self._plan.group_size), device.limits.max_group_items),
+            ("bytes of arguments", 8 * len(self.info.word_types), INLINE_BYTES),
+        ):
+            if needed > limit:
+                raise UnsupportedError(f"{name} needs {needed} {what}; {device.uri} has {limit}")
+
+    def _create(self, from_table: bool) -> Pipeline:
+        adapter = self._device.adapter
+        constants = (FROM_TABLE, int(from_table)), (LOOP_LIMIT, adapter.loop_limit)
+        # Some drivers otherwise pick a subgroup size for each shader.
+        fixed = "GroupNonUniform" in self._notes["capabilities"] and adapter.can_fix_subgroup_size(
+            math.prod(self._plan.group_size)
+        )
+        size = adapter.subgroup_size if fixed else 0
+        return self._device.pipelines.create_generated(self._code, constants, size)
+
+    def from_table(self) -> Pipeline:
+        """The pipeline that reads its words from memory."""
+        if self._from_table is None:
+            self._from_table = self._create(from_table=True)
+        return self._from_table
+
+    def _split(self, shape: Sequence[int]) -> tuple[tuple[bytes, Triple], ...]:
+        return tuple(
+            (struct.pack(f"={len(each.words)}q", *each.words), each.grid)
+            for each in self._plan.launches(tuple(shape))
+        )
+
+    def launcher(self) -> Callable[..., None]:
+        def launch(stream: VulkanStream, *words: Any) -> None:
+            stream.launch(self, words)
+
+        return launch
+
+    def close(self) -> None:
+        pipelines = self.direct, self._from_table
+        self.direct = self._from_table = None
+        for pipeline in filter(None, pipelines):
+            self._device.pipelines.destroy(pipeline)
+
+
+def span_finder(info: KernelInfo) -> Callable[[Sequence[Any]], list[Span]]:
+    """A function from a launch's words to the memory that it touches."""
+    arrays = [
+        (first, parameter.type, parameter.writes)
+        for parameter, first in zip(info.parameters, info.first_words, strict=True)
+        if isinstance(parameter.type, ArrayType) and (parameter.reads or parameter.writes)
+    ]
+    dense = [
+        (first, slice(first + 1, first + 1 + kind.ndim), kind.type.size, writes)
+        for first, kind, writes in arrays
+    ]
+
+    def any_spans(words: Sequence[Any]) -> list[Span]:
+        spans = list(info.spans(words))
+        if info.prints:
+            # Counting the status block as written keeps the output of launches in order.
+            spans.append((words[0], words[0] + 8, True))
+        return spans
+
+    def dense_spans(words: Sequence[Any]) -> list[Span]:
+        """The usual case, in a third of the time."""
+        return [
+            (words[first], words[first] + size * math.prod(words[shape]), writes)
+            for first, shape, size, writes in dense
+        ]
+
+    usual = not info.prints and all(kind.layout == "c" for _, kind, _ in arrays)
+    return dense_spans if usual else any_spans

@@ -1,0 +1,1 @@
+"""Writing and reading SPIR-V. Nothing in this package calls the driver."""

@@ -1,0 +1,315 @@
+"""Turns a kernel's IR into a SPIR-V module. `halden_vulkan.kernel` describes how it is called."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from halden.backend import Binary, Type, UnsupportedError, codegen, ir
+from halden.backend.codegen import status, walk
+from halden_vulkan.spirv import subgroups
+from halden_vulkan.spirv.arithmetic import Arithmetic
+from halden_vulkan.spirv.builder import Builder, Value, Variable
+from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
+from halden_vulkan.spirv.memory import Memory, Place
+from halden_vulkan.target import Target
+
+
+def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
+    target = Target.parse(target_name)
+    grid = codegen.to_grid(
+        kernel,
+        codegen.GridTarget(
+            max_grid=(2**31 - 1 if target.grid31 else 65535, 65535, 65535),
+            group_items=256 if target.group256 else 128,
+            # On a CPU, coarsening would only lengthen the code and the loops.
+            item_bytes=0 if target.software else 16,
+        ),
+    )
+    emitter = _Emitter(grid, target)
+    module = emitter.builder.module
+    code = module.assemble(math.prod(grid.plan.group_size))
+    notes = {
+        "plan": grid.plan.to_json(),
+        "direct": emitter.direct,
+        "capabilities": sorted(module.capabilities),
+        "shared_bytes": emitter.memory.shared_bytes,
+        "float_widths": sorted(module.float_widths),
+        "entry": module.entry,
+        "modes_at": module.modes_at,
+    }
+    return Binary(code, notes)
+
+
+def _variables_in_memory(kernel: ir.Kernel) -> set[ir.Var]:
+    """Those that are assigned twice, or read outside the block that assigns them.
+
+    The rest need no variable, only the id of their value.
+    """
+    assigned: set[ir.Var] = set()
+    result: set[ir.Var] = set()
+    visible: set[ir.Var] = set(kernel.words)
+
+    def visit(block: ir.Block, defined: list[ir.Var]) -> None:
+        for statement in block:
+            read = walk.leaves(*walk.expressions(statement))
+            result.update(v for v in read if isinstance(v, ir.Var) and v not in visible)
+            if (target := walk.target(statement)) is not None:
+                if target in assigned:
+                    result.add(target)
+                assigned.add(target)
+                visible.add(target)
+                defined.append(target)
+            for inner in walk.blocks(statement):
+                visit(inner, [])
+        visible.difference_update(defined)
+
+    visit(kernel.body, [])
+    return result
+
+
+class _Emitter:
+    def __init__(self, grid: codegen.GridKernel, target: Target) -> None:
+        self._kernel = kernel = grid.kernel
+        self._group_size = grid.plan.group_size
+        self.builder = builder = Builder()
+        self._arithmetic = Arithmetic(builder, target)
+        self.memory = Memory(builder, target, self._arithmetic)
+        self._values: dict[ir.Var | ir.Id, Value] = {}
+        self._variables: dict[ir.Var, Variable] = {}
+        self._writes_global = any(
+            isinstance(each, ir.Store | ir.Atomic) and isinstance(each.memory, ir.Global)
+            for each in walk.statements(kernel.body)
+        )
+
+        self._extra = extra = grid.plan.extra_words
+        if extra >= target.push_words:
+            raise UnsupportedError(
+                f"{kernel.info.name}: a launch over {kernel.info.rank} axes does not fit in "
+                f"{8 * target.push_words} bytes of push constants; use fewer axes"
+            )
+        #: Whether the launch's words fit in push constants.
+        self.direct = len(kernel.words) <= target.push_words
+        self._pushed = builder.push_constants(len(kernel.words) if self.direct else extra + 1)
+        self._from_table = builder.module.specialization(FROM_TABLE)
+
+        body = builder.module.new_id()
+        with builder.procedure(body):
+            self._start()
+            self._block(kernel.body)
+        with builder.procedure(builder.module.entry):
+            builder.call(body)
+            if builder.has_loops:
+                self._report_cut_loops()
+
+    def _start(self) -> None:
+        kernel, builder = self._kernel, self.builder
+        needs_integers = {
+            each.memory
+            for each in walk.statements(kernel.body)
+            if isinstance(each, ir.Atomic) and not self.memory.is_native(each.op, each.memory.type)
+        }
+        for scratch in kernel.scratch:
+            self.memory.declare(scratch, as_integer=scratch in needs_integers)
+        for variable in sorted(_variables_in_memory(kernel), key=lambda each: each.name):
+            register = self._arithmetic.register(variable.type)
+            self._variables[variable] = builder.variable(register)
+            builder.module.name(self._variables[variable].id, variable.name)
+        read = walk.reads(kernel.body)
+        for index, word in enumerate(kernel.words):
+            if word in read:
+                self._values[word] = self._word(index).bits_as(self._arithmetic.register(word.type))
+        for place in sorted((each for each in read if isinstance(each, ir.Id)), key=repr):
+            self._values[place] = self._id(place).to(Type.I64)
+
+    def _word(self, index: int) -> Value:
+        builder = self.builder
+        launch_words = len(self._kernel.words) - self._extra
+        if index >= launch_words:
+            return self._pushed(index - launch_words)
+
+        def from_table() -> Value:
+            return self._load_word(self._pushed(self._extra) + 8 * index)
+
+        if not self.direct:
+            return from_table()
+        wanted = Value(builder, self._from_table, Type.U32).ne(0)
+        return builder.either(
+            wanted, Type.U64, from_table, lambda: self._pushed(self._extra + index)
+        )
+
+    def _load_word(self, address: Value) -> Value:
+        return self.memory.load(self.memory.at_address(address, Type.U64), Type.U64)
+
+    def _id(self, place: ir.Id) -> Value:
+        """Groups are laid out along x, the only shape whose subgroups are runs of items."""
+        builder = self.builder
+        if place.kind == "group":
+            return builder.built_in("WorkgroupId", place.axis)
+        if place.kind != "local":
+            name = "SubgroupLocalInvocationId" if place.kind == "lane" else "SubgroupSize"
+            return subgroups.built_in(builder, name)
+        index = builder.built_in("LocalInvocationId", 0)
+        if (inner := math.prod(self._group_size[: place.axis])) > 1:
+            index /= inner
+        if math.prod(self._group_size[place.axis + 1 :]) > 1:
+            index %= self._group_size[place.axis]
+        return index
+
+    def _report_cut_loops(self) -> None:
+        """Turns a driver's silent limit on loops into an error.
+
+        lavapipe gives each subgroup one budget of rounds for all its loops. Once that is spent,
+        every loop ends after its first round, so a last loop of two rounds reveals it.
+        """
+        builder, memory = self.builder, self.memory
+        limit = Value(builder, builder.module.specialization(LOOP_LIMIT), Type.U32)
+        with builder.when(limit.ne(0)):
+            route = self._word(0)
+            # The address is aligned, but the driver cannot know that and unroll the loop.
+            wanted = (route.to(Type.U32) & 7) + 2
+            rounds = builder.variable(Type.U32, wanted.like(0))
+            with builder.loop():
+                with builder.when(rounds.get() >= wanted):
+                    builder.leave()
+                rounds.set(rounds.get() + 1)
+            with builder.when(rounds.get().ne(wanted)):
+                block = self._load_word(route)
+                claim = memory.at_address(block + 8 * status.CLAIM, Type.U32)
+                claimed = memory.atomic("cas", claim, Type.U32, wanted.like(1), wanted.like(0))
+                with builder.when(claimed.eq(0)):
+                    for position, value in (
+                        (status.KERNEL_ID, block.like(self._kernel.info.id)),
+                        (status.SITE, block.like(status.LOOP_LIMIT_SITE)),
+                        (status.VALUES, limit.to(Type.U64)),
+                    ):
+                        memory.store(
+                            memory.at_address(block + 8 * position, Type.U64), Type.U64, value
+                        )
+
+    # Statements
+
+    def _block(self, block: ir.Block) -> None:
+        for statement in block:
+            if self.builder.reachable:
+                self._statement(statement)
+
+    def _assign(self, target: ir.Var, value: Value) -> None:
+        if target in self._variables:
+            self._variables[target].set(value)
+        else:
+            self._values[target] = value
+
+    def _statement(self, s: ir.Statement) -> None:
+        builder, memory, value = self.builder, self.memory, self._evaluator()
+        match s:
+            case ir.Assign():
+                self._assign(s.target, value(s.value))
+            case ir.Load():
+                place = self._place(s.memory, value(s.offset))
+                self._assign(s.target, memory.load(place, s.memory.type))
+            case ir.Store():
+                memory.store(self._place(s.memory, value(s.offset)), s.memory.type, value(s.value))
+            case ir.Atomic():
+                kind = s.memory.type
+                place = self._place(s.memory, value(s.offset), not memory.is_native(s.op, kind))
+                expected = None if s.expected is None else value(s.expected)
+                self._assign(s.target, memory.atomic(s.op, place, kind, value(s.value), expected))
+            case ir.If(otherwise=()):
+                with builder.when(value(s.condition)):
+                    self._block(s.then)
+            case ir.If(then=then, otherwise=otherwise):
+                builder.branch(
+                    value(s.condition), lambda: self._block(then), lambda: self._block(otherwise)
+                )
+            case ir.For():
+                self._for(s, value(s.count))
+            case ir.Loop():
+                with builder.loop():
+                    self._block(s.body)
+            case ir.Break():
+                builder.leave()
+            case ir.Continue():
+                builder.next_round()
+            case ir.Return():
+                builder.finish()
+            case ir.Barrier():
+                self._barrier()
+            case ir.Subgroup():
+                self._assign(s.target, self._subgroup(s, value))
+            case _:
+                raise UnsupportedError(f"Vulkan kernels cannot hold a {s.__class__.__name__}")
+
+    def _place(self, memory: ir.Memory, offset: Value, as_integer: bool = False) -> Place:
+        if isinstance(memory, ir.Scratch):
+            return self.memory.in_scratch(memory, offset)
+        address = self._evaluator()(memory.address) + offset * memory.type.size
+        return self.memory.at_address(address, memory.type, as_integer, memory.system)
+
+    def _for(self, loop: ir.For, count: Value) -> None:
+        builder = self.builder
+        if isinstance(loop.count, ir.Const) and 0 <= loop.count.value < 2**31:
+            count = builder.constant(loop.count.value, Type.U32)
+        upcoming = builder.variable(count.type, count.like(0))
+        with builder.loop():
+            counter = upcoming.get()
+            with builder.when(counter >= count):
+                builder.leave()
+            upcoming.set(counter + 1)
+            self._assign(loop.counter, counter.to(Type.I64))
+            self._block(loop.body)
+
+    def _barrier(self) -> None:
+        builder = self.builder
+        spaces = ("WorkgroupMemory", "UniformMemory")[: 1 + self._writes_global]
+        group = builder.enum("Scope", "Workgroup")
+        semantics = builder.enum("MemorySemantics", "AcquireRelease", *spaces)
+        builder.emit("ControlBarrier", group, group, semantics)
+
+    def _subgroup(self, s: ir.Subgroup, value: Callable[[ir.Expr], Value]) -> Value:
+        if s.op == "ballot":
+            return subgroups.ballot(value(s.value))
+        if s.lane is not None:
+            return subgroups.shuffle(value(s.value), value(s.lane))
+        number = self._arithmetic.number(value(s.value), s.value.type)
+        return self._arithmetic.stored(subgroups.reduce(s.op, number), s.value.type)
+
+    # Expressions
+
+    def _evaluator(self) -> Callable[[ir.Expr], Value]:
+        """Writes the expressions of one statement, and each shared subexpression only once."""
+        known: dict[int, Value] = {}
+
+        def value(expr: ir.Expr) -> Value:
+            if id(expr) not in known:
+                known[id(expr)] = self._expression(expr, value)
+            return known[id(expr)]
+
+        return value
+
+    def _expression(self, e: ir.Expr, value: Callable[[ir.Expr], Value]) -> Value:
+        arithmetic = self._arithmetic
+        match e:
+            case ir.Var() if e in self._variables:
+                return self._variables[e].get()
+            case ir.Var() | ir.Id():
+                return self._values[e]
+            case ir.Const():
+                return arithmetic.constant(e.value, e.type)
+            case ir.Binary(op="div", right=ir.Const(value=divisor)) if e.type.is_float:
+                return arithmetic.divide_by_constant(value(e.left), divisor, e.type)
+            case ir.Binary():
+                return arithmetic.binary(e.op, value(e.left), value(e.right), e.type)
+            case ir.Compare():
+                return arithmetic.compare(e.op, value(e.left), value(e.right), e.left.type)
+            case ir.Unary():
+                return arithmetic.unary(e.op, value(e.value), e.type)
+            case ir.Select():
+                return value(e.condition).select(value(e.then), value(e.otherwise))
+            case ir.Cast():
+                return arithmetic.cast(value(e.value), e.value.type, e.type)
+            case ir.Bitcast():
+                return arithmetic.bitcast(value(e.value), e.type)
+            case ir.Math():
+                return arithmetic.math(e.name, [value(each) for each in e.args], e.type)
+        raise UnsupportedError(f"Vulkan kernels cannot hold a {e.__class__.__name__}")

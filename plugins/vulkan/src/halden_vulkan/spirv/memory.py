@@ -1,0 +1,192 @@
+"""Loads, stores and atomics. Global memory is reached by device address, with no descriptors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import attrs
+
+from halden.backend import Type, ir
+from halden_vulkan.spirv.arithmetic import Arithmetic
+from halden_vulkan.spirv.builder import Builder, Value
+from halden_vulkan.spirv.module import ENUMS
+from halden_vulkan.target import Target
+
+_GLOBAL = "PhysicalStorageBuffer"
+_UNSIGNED = {1: Type.U8, 2: Type.U16, 4: Type.U32, 8: Type.U64}
+_ATOMICS = {
+    "add": "AtomicIAdd",
+    "and": "AtomicAnd",
+    "or": "AtomicOr",
+    "xor": "AtomicXor",
+    "exchange": "AtomicExchange",
+}
+
+
+@attrs.frozen
+class Place:
+    """Where an element is: in a cell of type `cell`, which may hold others beside it."""
+
+    pointer: int
+    storage: str
+    cell: Type
+    #: If the cell is shared with other elements, the element's first bit.
+    shift: Value | None = None
+    #: Whether atomics on it acquire and release.
+    ordered: bool = False
+
+    @property
+    def access(self) -> tuple[int, ...]:
+        """The memory operands of a load or store."""
+        aligned = ENUMS["MemoryAccess"]["Aligned"], self.cell.size
+        return aligned if self.storage == _GLOBAL else ()
+
+
+class Memory:
+    def __init__(self, builder: Builder, target: Target, arithmetic: Arithmetic) -> None:
+        self._builder = builder
+        self._target = target
+        self._arithmetic = arithmetic
+        self._arrays: dict[str, tuple[int, Type]] = {}
+        self.shared_bytes = 0
+
+    def _cell(self, type: Type, as_integer: bool) -> Type:
+        """What an element of global or shared memory is loaded and stored as."""
+        if type.size >= 4:
+            return _UNSIGNED[type.size] if as_integer else self._arithmetic.register(type)
+        native = self._target.int8 if type.size == 1 else self._target.int16
+        return _UNSIGNED[type.size] if native else Type.U32
+
+    def is_native(self, op: str, type: Type) -> bool:
+        """Whether an atomic works on float cells. All others need the cells to be integers."""
+        native = {
+            Type.F32: self._target.fadd32,
+            Type.F64: self._target.fadd64 and self._target.float64,
+        }
+        return op == "add" and native.get(type, False)
+
+    def declare(self, scratch: ir.Scratch, as_integer: bool) -> None:
+        module, kind = self._builder.module, scratch.type
+        if scratch.space == "local":
+            cell = self._arithmetic.register(kind)
+            cell = Type.U32 if cell is Type.BOOL else cell
+            variable = self._builder.local(module.array(cell, max(scratch.size, 1)))
+        else:
+            cell = self._cell(kind, as_integer)
+            length = max(-(-scratch.size * kind.size // cell.size), 1)
+            variable = module.variable("Workgroup", module.array(cell, length))
+            self.shared_bytes += length * cell.size
+        module.name(variable, scratch.name)
+        self._arrays[scratch.name] = variable, cell
+
+    def at_address(
+        self, address: Value, type: Type, as_integer: bool = False, ordered: bool = False
+    ) -> Place:
+        builder, cell = self._builder, self._cell(type, as_integer)
+        shift = None
+        if cell.size > type.size:
+            # Allocations are whole words, so the word around an element is always there.
+            shift, address = (address.to(Type.U32) & 3) << 3, address & ~3
+        elif cell.size < 4:
+            builder.module.capabilities.add(f"StorageBuffer{cell.bits}BitAccess")
+        pointer = builder.module.pointer(_GLOBAL, builder.module.scalar(cell))
+        return Place(
+            builder.result("ConvertUToPtr", pointer, address.id), _GLOBAL, cell, shift, ordered
+        )
+
+    def in_scratch(self, scratch: ir.Scratch, offset: Value) -> Place:
+        builder = self._builder
+        variable, cell = self._arrays[scratch.name]
+        storage = "Function" if scratch.space == "local" else "Workgroup"
+        index, shift = offset.to(Type.U32), None
+        if storage == "Workgroup" and cell.size > scratch.type.size:
+            byte = index * scratch.type.size
+            index, shift = byte >> 2, (byte & 3) << 3
+        pointer = builder.module.pointer(storage, builder.module.scalar(cell))
+        return Place(
+            builder.result("AccessChain", pointer, variable, index.id), storage, cell, shift
+        )
+
+    def load(self, place: Place, type: Type) -> Value:
+        value = self._builder.value("Load", place.cell, place.pointer, *place.access)
+        if type.size >= 4:
+            return value.bits_as(self._arithmetic.register(type))
+        value = value.to(Type.U32)
+        if place.shift is not None:
+            value = value >> place.shift & (1 << type.bits) - 1
+        if type is Type.BOOL:
+            return value.ne(0)
+        return self._arithmetic.wrap(value, type) if type.is_signed else value
+
+    def store(self, place: Place, type: Type, value: Value) -> None:
+        value = value.bits_as(place.cell) if type.size >= 4 else value.to(Type.U32).to(place.cell)
+        if place.shift is None:
+            self._builder.emit("Store", place.pointer, value.id, *place.access)
+            return
+        # Other items may be storing the rest of the word.
+        mask = value.like((1 << type.bits) - 1) << place.shift
+        moved = value << place.shift & mask
+        self._update(place, lambda word: word & ~mask | moved)
+
+    def atomic(
+        self, op: str, place: Place, type: Type, value: Value, expected: Value | None = None
+    ) -> Value:
+        """Returns the old value."""
+        builder, arithmetic = self._builder, self._arithmetic
+        value = value.bits_as(place.cell)
+        if place.storage == "Function":
+            raise ValueError("atomics need global or shared memory")
+        if place.cell.is_float:
+            builder.module.capabilities.add(f"AtomicFloat{type.bits}AddEXT")
+            builder.module.extensions.add("SPV_EXT_shader_atomic_float_add")
+            old = self._atomic("AtomicFAddEXT", place, value.id)
+        elif op == "add" and type.is_float:
+            addend = value.bits_as(type)
+            old = self._update(place, lambda bits: (bits.bits_as(type) + addend).bits_as(bits.type))
+        elif op == "load":
+            old = self._atomic_load(place)
+        elif expected is not None:
+            old = self._swap(place, expected.bits_as(place.cell), value)
+        elif op in _ATOMICS:
+            old = self._atomic(_ATOMICS[op], place, value.id)
+        else:
+            old = self._atomic(
+                f"Atomic{'S' if type.is_signed else 'U'}{op.title()}", place, value.id
+            )
+        return old.bits_as(arithmetic.register(type))
+
+    def _semantics(self, place: Place, order: str) -> int:
+        members = (order, "UniformMemory") if place.ordered else ()
+        return self._builder.enum("MemorySemantics", *members)
+
+    def _atomic(
+        self, name: str, place: Place, *operands: int, order: str = "AcquireRelease"
+    ) -> Value:
+        builder = self._builder
+        if place.cell.bits == 64 and place.cell.is_integer:
+            builder.module.capabilities.add("Int64Atomics")
+        scope = builder.enum("Scope", "Device" if place.storage == _GLOBAL else "Workgroup")
+        semantics = self._semantics(place, order)
+        return builder.value(name, place.cell, place.pointer, scope, semantics, *operands)
+
+    def _atomic_load(self, place: Place) -> Value:
+        # Some drivers treat OpAtomicLoad as a plain load, which may be hoisted out of a loop.
+        return self._atomic("AtomicOr", place, self._builder.constant(0, place.cell).id)
+
+    def _swap(self, place: Place, expected: Value, value: Value) -> Value:
+        unequal = self._semantics(place, "Acquire")
+        return self._atomic("AtomicCompareExchange", place, unequal, value.id, expected.id)
+
+    def _update(self, place: Place, change: Callable[[Value], Value]) -> Value:
+        """Applies `change` to an integer cell atomically, and returns the old value."""
+        builder = self._builder
+        old = builder.variable(
+            place.cell, builder.value("Load", place.cell, place.pointer, *place.access)
+        )
+        with builder.loop():
+            expected = old.get()
+            found = self._swap(place, expected, change(expected))
+            with builder.when(found.eq(expected)):
+                builder.leave()
+            old.set(found)
+        return old.get()

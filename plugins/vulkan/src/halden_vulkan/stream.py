@@ -1,0 +1,282 @@
+"""Streams: batches of commands on a shared VkQueue, numbered by a timeline semaphore.
+
+A submission costs several times as much as recording a launch. So work for an idle stream goes
+out at once, and work that follows closely is batched until someone needs it or a moment passes.
+
+Locks are taken in the order stream, then queue, then the allocator's or the pipelines'. Python
+raises KeyboardInterrupt only after a call, so state that describes a driver call is set just
+before it, with no other call between.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from halden.backend import Command, DeviceLostError, Event, HalError, Stream
+from halden_vulkan import declarations as vk
+from halden_vulkan.api import array, chain
+from halden_vulkan.encoder import INLINE_BYTES, Encoder
+
+if TYPE_CHECKING:
+    from halden_vulkan.device import VulkanDevice
+    from halden_vulkan.kernel import VulkanKernel
+
+#: The longest that a batch gathers commands while more keep coming, in seconds.
+BATCH_SECONDS = 250e-6
+#: How long the background thread lets a batch be, in case more comes or someone waits.
+LINGER_SECONDS = 1e-3
+_DRAIN_SECONDS = 200e-6
+
+
+class NativeQueue:
+    """A VkQueue, and the lock that Vulkan wants around it."""
+
+    def __init__(self, handle: ctypes.c_void_p) -> None:
+        self.handle = handle
+        self.lock = threading.Lock()
+
+
+class Submitter:
+    """Submits the batches that nobody waits for. Its thread sleeps while there are none."""
+
+    def __init__(self) -> None:
+        self._streams: queue.SimpleQueue[tuple[VulkanStream, float]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="halden-vulkan-submit", daemon=True).start()
+
+    def watch(self, stream: VulkanStream, deadline: float) -> None:
+        self._streams.put((stream, deadline))
+
+    def _run(self) -> None:
+        while True:
+            stream, deadline = self._streams.get()
+            time.sleep(max(deadline - time.perf_counter(), 0))
+            # The device remembers a failure, and raises it in whoever uses it next.
+            with contextlib.suppress(HalError):
+                stream.flush_unwatched()
+
+
+class VulkanEvent(Event):
+    """A batch that has been submitted."""
+
+    def __init__(self, stream: VulkanStream, value: int) -> None:
+        self.stream = stream
+        self.value = value
+        #: For a timed event: where its timestamp is, until that has been read into `ticks`.
+        self.encoder: Encoder | None = None
+        self.ticks = 0
+
+    def wait(self, timeout: float) -> bool:
+        return self.stream.wait_for(self.value, timeout)
+
+    def collect(self) -> None:
+        """Reads the timestamp of a reached event. The caller holds the stream's lock."""
+        if self.encoder is not None:
+            self.ticks = self.encoder.read_timestamp()
+            self.encoder = None
+
+    def seconds_since(self, earlier: Event) -> float:
+        start = cast(VulkanEvent, earlier)
+        for event in (start, self):
+            with event.stream.lock:
+                event.collect()
+        adapter = self.stream.device.adapter
+        # The counter may be narrower than 64 bits, and wrap.
+        half = 1 << adapter.timestamp_bits - 1
+        ticks = (self.ticks - start.ticks + half) % (2 * half) - half
+        return ticks * float(adapter.limits.timestampPeriod) * 1e-9
+
+
+class VulkanStream(Stream):
+    def __init__(self, device: VulkanDevice, native: NativeQueue) -> None:
+        self.device = device
+        self.lock = threading.Lock()
+        self.scratch = device.allocator.allocate(INLINE_BYTES, "device")
+        self._api = api = device.api
+        self._queue = native
+        kind = vk.SemaphoreTypeCreateInfo(semaphoreType=vk.SEMAPHORE_TYPE_TIMELINE)
+        self._semaphore = api.create(api.vkCreateSemaphore, chain(vk.SemaphoreCreateInfo(), kind))
+        #: The number of the last batch submitted, and of the last known to have finished.
+        self._submitted = self._finished = 0
+        self._submitted_at = 0.0
+        self._watched = False
+
+        # The batch being gathered: what it waits for, its ended command buffers, its open one.
+        self._waits: dict[int, int] = {}
+        self._ended: list[ctypes.c_void_p] = []
+        self._open: Encoder | None = None
+        #: Every encoder, oldest first, with the number of the batch that it belongs to.
+        self._encoders: deque[tuple[int, Encoder]] = deque()
+        self._timed: dict[Encoder, VulkanEvent] = {}
+
+        self._signal = ctypes.c_uint64()
+        self._values = vk.TimelineSemaphoreSubmitInfo(
+            signalSemaphoreValueCount=1, pSignalSemaphoreValues=ctypes.pointer(self._signal)
+        )
+        self._semaphores = array(ctypes.c_uint64, [self._semaphore])
+        submission = vk.SubmitInfo(signalSemaphoreCount=1, pSignalSemaphores=self._semaphores)
+        self._submission = chain(submission, self._values)
+        #: Spare wait structures, since several threads may wait at once.
+        self._wait_infos: list[tuple[vk.SemaphoreWaitInfo, ctypes.c_uint64]] = []
+
+    def execute(self, command: Command) -> None:
+        with self.lock:
+            self.encoder().encode(command)
+            self.queued()
+
+    def launch(self, kernel: VulkanKernel, words: Sequence[Any]) -> None:
+        with self.lock:
+            (self._open or self.encoder()).launch(kernel, words)
+            self.queued()
+
+    def record(self, timed: bool = False) -> Event:
+        with self.lock:
+            if timed:
+                encoder = self.encoder()
+                event = VulkanEvent(self, self._submitted + 1)
+                encoder.write_timestamp()
+                event.encoder = encoder
+                self._timed[encoder] = event
+                self._flush()
+                return event
+            self._flush()
+            return VulkanEvent(self, self._submitted)
+
+    def wait_event(self, event: Event) -> None:
+        """Every event has been submitted, so a shared VkQueue never waits for work behind it."""
+        event = cast(VulkanEvent, event)
+        other = event.stream
+        if other is self or event.value <= other._finished:
+            return
+        with self.lock:
+            if self._open or self._ended:
+                self._flush()
+            semaphore = other._semaphore
+            self._waits[semaphore] = max(self._waits.get(semaphore, 0), event.value)
+
+    def drain(self) -> bool:
+        with self.lock:
+            self._flush()
+            last = self._submitted
+        return self.wait_for(last, _DRAIN_SECONDS)
+
+    def wait_for(self, value: int, timeout: float) -> bool:
+        if value <= self._finished:
+            return True
+        self.device.check()
+        try:
+            info, wanted = self._wait_infos.pop()
+        except IndexError:
+            wanted = ctypes.c_uint64()
+            info = vk.SemaphoreWaitInfo(
+                semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.pointer(wanted)
+            )
+        wanted.value = value
+        try:
+            result = self._api.vkWaitSemaphores(self._api.handle, info, int(timeout * 1e9))
+        except DeviceLostError as error:
+            raise self.device.lose(error) from None
+        self._wait_infos.append((info, wanted))
+        if result == vk.TIMEOUT:
+            return False
+        if value > self._finished:
+            self._finished = value
+        return True
+
+    def close(self) -> None:
+        """The semaphore stays: another stream's batch, or an event, may still name it."""
+        with self.lock:
+            self._flush()
+            while not self.wait_for(self._submitted, 0.1):
+                pass
+            for event in self._timed.values():
+                event.collect()
+            while self._encoders:
+                self._encoders.pop()[1].close()
+        self.device.allocator.free(self.scratch)
+
+    def flush_unwatched(self) -> None:
+        with self.lock:
+            self._watched = False
+            if self._open or self._ended:
+                self._flush()
+
+    # The caller of each method below holds `lock`.
+
+    def encoder(self) -> Encoder:
+        """The open command buffer of the batch being gathered."""
+        if self._open is not None:
+            return self._open
+        self.device.check()
+        if self._encoders and self._has_finished(self._encoders[0][0]):
+            encoder = self._encoders.popleft()[1]
+            if self._timed and encoder in self._timed:
+                self._timed[encoder].collect()
+                del self._timed[encoder]
+        else:
+            encoder = Encoder(self.device, self.scratch.address)
+        self._encoders.append((self._submitted + 1, encoder))
+        encoder.begin()
+        self._open = encoder
+        return encoder
+
+    def _has_finished(self, value: int) -> bool:
+        return value <= self._submitted and self.wait_for(value, 0)
+
+    def append(self, recorded: Encoder) -> None:
+        """Adds an ended command buffer to the batch."""
+        self._end()
+        self._ended.append(recorded.handle)
+
+    def queued(self) -> None:
+        """Sees to it that what was just added to the batch will start."""
+        now = time.perf_counter()
+        if self._finished == self._submitted or now - self._submitted_at > BATCH_SECONDS:
+            self._flush()
+        elif not self._watched:
+            self.device.submitter.watch(self, now + LINGER_SECONDS)
+            self._watched = True
+
+    def _end(self) -> None:
+        encoder = self._open
+        if encoder is not None:
+            end = self._api.vkEndCommandBuffer
+            encoder.closing_barrier()
+            self._open = None
+            self._ended += (encoder.handle,)
+            try:
+                end(encoder.handle)
+            except HalError as error:
+                raise self.device.lose(error) from None
+
+    def _flush(self) -> None:
+        self._end()
+        if not (self._ended or self._waits):
+            return
+        self.device.check()
+        info, values, waits = self._submission, self._values, self._waits
+        info.commandBufferCount = len(self._ended)
+        info.pCommandBuffers = (ctypes.c_void_p * len(self._ended))(*self._ended)
+        info.waitSemaphoreCount = values.waitSemaphoreValueCount = len(waits)
+        if waits:
+            info.pWaitSemaphores = array(ctypes.c_uint64, waits)
+            values.pWaitSemaphoreValues = array(ctypes.c_uint64, waits.values())
+            stages = [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits)
+            info.pWaitDstStageMask = array(ctypes.c_uint32, stages)
+        self._signal.value = self._submitted + 1
+        submit = self._api.vkQueueSubmit
+        try:
+            with self._queue.lock:
+                self._submitted += 1
+                self._ended, self._waits = [], {}
+                submit(self._queue.handle, 1, info, 0)
+        except HalError as error:
+            # Commands that were accepted will never run, so nothing later can be trusted.
+            raise self.device.lose(error) from None
+        self._submitted_at = time.perf_counter()
