@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from mpmath import mp
 
 from halden.compiler import ir, mathlib
 from halden.compiler.evaluator import evaluate
+from halden.compiler.mathlib import tables
 from halden.compiler.signature import Type
 from halden.compiler.verifier import verify
 from halden.testing import accuracy
@@ -238,3 +240,10 @@ def test_expansions_are_valid_low_level_ir(sketch, name, dtype):
     assert dtype == "float64" or "float64" not in repr(block)
     evaluate(kernel, k.launch(len(out)))
     np.testing.assert_array_equal(out, compute(name, args))
+
+
+def test_the_float32_tables_are_what_the_generator_derives():
+    with mp.workprec(mp.prec):
+        generator = runpy.run_path(str(ROOT / "core/tools/generate_math_tables.py"))
+        for fit in generator["fits"](24):
+            assert getattr(tables, fit.name)[Type.F32] == tuple(generator["solve"](fit, 24))
