@@ -9,13 +9,20 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 # The vendors' packages are large, so the demo takes them only where there is such a GPU.
 DEMO_PLUGINS := cpu vulkan $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda) $(if $(wildcard /dev/kfd),hip)
 
-.PHONY: demo test lint setup wheels clean
+.PHONY: demo test test-hip lint setup wheels clean
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/heat.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(ARGS)
+
+# AMD's runtime over simulated GPUs: hip:0 has 64-wide waves, and hip:1 has 32-wide ones.
+RIG := $(BIN)/python tests/hip/rig/run.py
+test-hip: setup
+	$(RIG) -m halden check 'hip:0?command_buffer=graph' -q $(ARGS)
+	HIP_RIG_DELAY_SEED=1 $(RIG) -m halden check 'hip:1?command_buffer=stream' -q $(ARGS)
+	$(RIG) -m pytest tests/hip/on_rig -q $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check
