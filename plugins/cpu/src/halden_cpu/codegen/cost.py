@@ -1,0 +1,46 @@
+"""Estimates how long a work item takes, to decide where a launch runs and how it is cut up."""
+
+from halden.backend import ir
+from halden.backend.codegen import walk
+
+# In picoseconds of one core, for an item that shares its vector with others.
+_OPERATION = 15
+_DIVISION = 2000
+_LIBRARY_MATH = 600
+_ACCESS = 100
+_ATOMIC = 5000
+_LIMIT = 2**50
+
+
+def item_cost(block: ir.Block) -> int | None:
+    """For the front end's IR. It is None if only running the item could tell."""
+    total = 0
+    for statement in block:
+        inner = [item_cost(each) for each in walk.blocks(statement)]
+        known = [each for each in inner if each is not None]
+        if len(known) < len(inner):
+            return None
+        total += sum(map(_operation_cost, walk.subexpressions(*walk.expressions(statement))))
+        match statement:
+            case ir.For(_, ir.Const(count)):
+                total += max(int(count), 0) * (known[0] + _OPERATION)
+            case ir.For() | ir.Loop() | ir.HostCall():
+                return None
+            case ir.If():
+                total += sum(known)
+            case ir.Load() | ir.Store() | ir.Barrier():
+                total += _ACCESS
+            case ir.Atomic() | ir.Print() | ir.Subgroup():
+                total += _ATOMIC
+    return min(total, _LIMIT)
+
+
+def _operation_cost(expr: ir.Expr) -> int:
+    match expr:
+        case ir.Binary("div" | "rem" | "floordiv" | "mod") if expr.type.is_integer:
+            return _DIVISION
+        case ir.Math(name) if name in ir.LIBRARY_MATH:
+            return _LIBRARY_MATH
+        case ir.Binary() | ir.Unary() | ir.Compare() | ir.Select() | ir.Cast() | ir.Math():
+            return _OPERATION
+    return 0
