@@ -16,7 +16,7 @@ from halden_cpu.codegen.memory import Accesses, Place
 from halden_cpu.codegen.vectors import Mask, Value, Vectors
 from halden_cpu.targets import Target
 
-#: An arm of assignments with no more operations than this is cheaper to run than to jump over.
+#: An assignment or two with no more operations than this is cheaper to run than to jump over.
 _CHEAP_ARM = 12
 
 
@@ -307,7 +307,7 @@ class Emitter:
 
 def _is_cheap(arm: ir.Block) -> bool:
     values = [each.value for each in arm if isinstance(each, ir.Assign)]
-    if len(values) < len(arm):
+    if len(values) < len(arm) or len(arm) > 2:
         return False
     operations = [each for each in walk.subexpressions(*values) if walk.operands(each)]
     slow = any(isinstance(each, ir.Binary) and each.op in ("div", "rem") for each in operations)
