@@ -1,0 +1,45 @@
+"""What a backend's compiler needs: the IR, its passes, and the C++ emitter.
+
+Each function takes the kernel that `DeviceFactory.compile` was given.
+
+- A backend that loops over work items itself calls `lower`, or for `over=` kernels `split_rows`.
+- A backend with a grid of groups calls `to_grid`, and launches as the `Plan` says. If its compiler
+  takes C++, `emit_cpp` writes that.
+
+Lowered IR has no node that `ir` marks high level. A variable may be assigned by several statements.
+"""
+
+from halden.compiler import cache, ir, status, walk
+from halden.compiler.cpp import TABLE_ENTRY, VALUE_ENTRY, Dialect, emit_cpp
+from halden.compiler.evaluator import evaluate
+from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
+from halden.compiler.passes.lowering import Rows, lower, split_rows
+from halden.compiler.passes.plan import GridLaunch, Plan
+from halden.compiler.passes.uniformity import uniform_variables
+from halden.compiler.printer import format_kernel
+from halden.compiler.signature import Type
+from halden.compiler.verifier import verify
+
+__all__ = [
+    "TABLE_ENTRY",
+    "VALUE_ENTRY",
+    "Dialect",
+    "GridKernel",
+    "GridLaunch",
+    "GridTarget",
+    "Plan",
+    "Rows",
+    "Type",
+    "cache",
+    "emit_cpp",
+    "evaluate",
+    "format_kernel",
+    "ir",
+    "lower",
+    "split_rows",
+    "status",
+    "to_grid",
+    "uniform_variables",
+    "verify",
+    "walk",
+]

@@ -1,0 +1,237 @@
+"""Statements as lines of C++."""
+
+from __future__ import annotations
+
+import math
+
+from halden.compiler import ir, walk
+from halden.compiler.cpp.dialect import Dialect
+from halden.compiler.cpp.expressions import Expressions, held_as, name, true_type
+from halden.compiler.passes.control import merged_variables
+from halden.compiler.passes.shorthand import binary, compare, unsigned
+from halden.compiler.signature import Type
+from halden.records import Triple
+
+_ATOMICS = {
+    "add": "Add", "min": "Min", "max": "Max", "and": "And", "or": "Or", "xor": "Xor",
+    "exchange": "Exch", "cas": "CAS",
+}  # fmt: skip
+
+
+def stored_as(kind: Type) -> str:
+    return "u8" if kind is Type.BOOL else held_as(kind)
+
+
+def _talks_to_host(block: ir.Block) -> bool:
+    return any(
+        isinstance(each, ir.Atomic) and isinstance(each.memory, ir.Global) and each.memory.system
+        for each in walk.statements(block)
+    )
+
+
+class Statements:
+    """Writes the body of one function to `lines`."""
+
+    def __init__(self, kernel: ir.Kernel, dialect: Dialect, group_size: Triple) -> None:
+        self.expressions = Expressions(dialect, group_size)
+        self.lines: list[str] = []
+        self._kernel = kernel
+        self._dialect = dialect
+        self._items = math.prod(group_size)
+        self._text, self._number = self.expressions.text, self.expressions.number
+        self._names = walk.Names(kernel)
+        self._declared: set[ir.Var] = set()
+        self._depth = 1
+
+    def write(self) -> None:
+        kernel = self._kernel
+        used = walk.reads(kernel.body)
+        for position, word in enumerate(kernel.words):
+            if word in used:
+                self._line(f"const {held_as(word.type)} {name(word)} = words.w{position};")
+        for array in kernel.scratch:
+            space = f"{self._dialect.shared} " if array.space == "shared" else ""
+            declaration = f"{stored_as(array.type)} {name(array)}[{max(array.size, 1)}]"
+            # Alignment lets the compiler fetch several elements at once.
+            self._line(f"{space}{declaration}{_alignment(array)};")
+        merged = merged_variables(kernel.body)
+        for variable in walk.assigned(kernel.body):
+            if variable in merged:
+                self._set(variable, "0")
+        for statement in kernel.body:
+            self._statement(statement)
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def _set(self, variable: ir.Var, value: str) -> None:
+        declaration = "" if variable in self._declared else f"{held_as(variable.type)} "
+        self._declared.add(variable)
+        self._line(f"{declaration}{name(variable)} = {value};")
+
+    def _nested(self, head: str, block: ir.Block) -> None:
+        self._line(f"{head} {{")
+        self._depth += 1
+        own = {walk.target(statement) for statement in block} - self._declared
+        for statement in block:
+            self._statement(statement)
+        self._declared -= own
+        self._depth -= 1
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Assign(target, value):
+                self._set(target, self._text(value))
+            case ir.Load(target, memory, offset):
+                element = self._element(memory, offset)
+                self._set(target, f"{element} != 0" if target.type is Type.BOOL else element)
+            case ir.Store(memory, offset, value):
+                self._line(f"{self._element(memory, offset)} = {self._text(value)};")
+            case ir.Atomic():
+                self._atomic(statement)
+            case ir.If(condition, then, otherwise):
+                self._nested(f"if ({self._text(condition)})", then)
+                if otherwise:
+                    self._nested("} else", otherwise)
+                self._line("}")
+                if self._dialect.reconverge and _talks_to_host(then):
+                    self._line(f"{self._dialect.reconverge};")
+            case ir.For() | ir.Loop():
+                self._loop(statement)
+            case ir.Break() | ir.Continue() | ir.Return():
+                self._line(f"{type(statement).__name__.lower()};")
+            case ir.Barrier():
+                self._line(f"{self._dialect.barrier};")
+            case ir.Subgroup():
+                self._subgroup(statement)
+            case _:
+                raise ValueError(f"{type(statement).__name__} is high level; use to_grid first")
+
+    def _loop(self, loop: ir.For | ir.Loop) -> None:
+        head = "for (;;)"
+        if isinstance(loop, ir.For):
+            counter, count = name(loop.counter), loop.count
+            if not isinstance(count, ir.Const):
+                count = self._names.fresh(Type.I64, "count")
+                self._set(count, self._text(loop.count))
+            head = f"for (u64 {counter} = 0; (i64){counter} < {self._number(count)}; ++{counter})"
+            if _talks_to_host(loop.body):
+                self._line("#pragma unroll 1")  # Copies of cold code only slow the compiler.
+        self._nested(head, loop.body)
+        self._line("}")
+
+    def _pointer(self, memory: ir.Memory, element: str) -> str:
+        if isinstance(memory, ir.Scratch):
+            return (
+                name(memory)
+                if element == stored_as(memory.type)
+                else f"(({element}*){name(memory)})"
+            )
+        return (
+            f"(({element}*)({self._dialect.global_pointer.format(address=name(memory.address))}))"
+        )
+
+    def _element(self, memory: ir.Memory, offset: ir.Expr) -> str:
+        element = stored_as(memory.type)
+        if isinstance(memory, ir.Global):
+            element = f"volatile {element}" if memory.system else f"any_{element}"
+        return f"{self._pointer(memory, element)}[{self._number(offset)}]"
+
+    def _atomic(self, atomic: ir.Atomic) -> None:
+        dialect, memory, op, kind = self._dialect, atomic.memory, atomic.op, atomic.memory.type
+        system = isinstance(memory, ir.Global) and memory.system
+        offset = self._number(atomic.offset)
+        if op == "load":
+            self._set(
+                atomic.target, f"{self._pointer(memory, f'volatile {held_as(kind)}')}[{offset}]"
+            )
+        else:
+            # Only sums depend on floats being floats, and only order on signs.
+            seen_as = kind if op in ("min", "max") or (op, kind.is_float) == ("add", True) else None
+            seen_as = seen_as or unsigned(kind)
+            element = true_type(seen_as)
+            operands = (
+                [atomic.value] if atomic.expected is None else [atomic.expected, atomic.value]
+            )
+            values = (self.expressions.bit_cast(self._text(v), kind, seen_as) for v in operands)
+            function = (dialect.system_atomic if system else dialect.atomic).format(op=_ATOMICS[op])
+            arguments = "".join(f", ({element}){value}" for value in values)
+            call = f"{function}({self._pointer(memory, element)} + {offset}{arguments})"
+            if system:
+                self._line(f"{dialect.system_fence};")
+            self._set(atomic.target, self.expressions.bit_cast(call, seen_as, kind))
+        if system:
+            self._line(f"{dialect.system_fence};")
+
+    def _subgroup(self, operation: ir.Subgroup) -> None:
+        width, target = self._dialect.subgroup_size, operation.target
+        lanes = _Lanes(self.expressions.thread(), width, self._items)
+        value = self._temporary(operation.value.type, self._text(operation.value))
+        if operation.op == "ballot":
+            ballot = self._dialect.ballot.format(value=name(value), mask=lanes.mask)
+            self._set(target, f"(u64)({ballot})")
+        elif operation.lane is not None:
+            source = f"((u32){self._text(operation.lane)} % {width}u)"
+            self._set(target, self._shuffle(value, source, lanes))
+        else:
+            self._set(target, self._reduce(operation.op, value, lanes))
+
+    def _temporary(self, kind: Type, value: str) -> ir.Var:
+        variable = self._names.fresh(kind)
+        self._set(variable, value)
+        return variable
+
+    def _shuffle(self, value: ir.Var, source: str, lanes: _Lanes) -> str:
+        """A lane that a partial subgroup lacks is never read: the thread reads its own instead."""
+        if lanes.count is not None:
+            source = f"({source} < {lanes.count} ? {source} : {lanes.own})"
+        whole = unsigned(value.type)
+        bits = self.expressions.bit_cast(name(value), value.type, whole)
+        halves = []
+        for part in (bits, f"({bits} >> 32)")[: value.type.bits // 32]:
+            call = self._dialect.shuffle.format(
+                value=f"(u32){part}", lane=f"(int){source}", mask=lanes.mask
+            )
+            halves.append(name(self._temporary(Type.U32, call)))
+        joined = halves[0] if len(halves) == 1 else f"({halves[0]} | (u64){halves[1]} << 32)"
+        return self.expressions.bit_cast(joined, whole, value.type)
+
+    def _reduce(self, op: str, total: ir.Var, lanes: _Lanes) -> str:
+        """A butterfly leaves the result in every lane, or if lanes are missing, in the first."""
+        distance = self._dialect.subgroup_size // 2
+        while distance:
+            source = f"({lanes.own} ^ {distance}u)"
+            other = self._temporary(total.type, self._shuffle(total, source, lanes))
+            combined = self._text(_combine(op, total, other))
+            if lanes.count is not None:
+                combined = f"{source} < {lanes.count} ? {combined} : {name(total)}"
+            self._set(total, combined)
+            distance //= 2
+        return name(total) if lanes.count is None else self._shuffle(total, "0u", lanes)
+
+
+def _combine(op: str, a: ir.Var, b: ir.Var) -> ir.Expr:
+    if op == "add":
+        return binary("add", a, b)
+    better = compare("lt" if op == "min" else "gt", b, a)
+    return ir.Select(binary("or", better, compare("ne", b, b)) if a.type.is_float else better, b, a)
+
+
+def _alignment(array: ir.Scratch) -> str:
+    """Padding is avoided, since a kernel may use all the shared memory that there is."""
+    whole = array.space == "shared" and array.size * array.type.size % 16 == 0
+    return " __attribute__((aligned(16)))" if whole else ""
+
+
+class _Lanes:
+    """C++ for the thread's subgroup. `count` is None if every subgroup is full."""
+
+    def __init__(self, thread: str, width: int, items: int) -> None:
+        self.own = f"({thread} % {width}u)"
+        self.count: str | None = None
+        suffix = "u" if width <= 32 else "ull"
+        self.mask = f"{(1 << width) - 1:#x}{suffix}"
+        if rest := items % width:
+            in_full = f"(int){thread} < {items - rest}"
+            self.count = f"({in_full} ? {width}u : {rest}u)"
+            self.mask = f"({in_full} ? {self.mask} : {(1 << rest) - 1:#x}{suffix})"
