@@ -58,6 +58,8 @@ class Expressions:
                 text = self._unary(op, kind, stride, texts[0])
             case ir.Binary(op) if kind.is_float:
                 text = self._out.value(f"f{op} {flags}{spelt} {texts[0]}, {texts[1]}")
+            case ir.Binary("div" | "rem" as op) if [each.stride for each in operands] == [1, 0]:
+                text = self._divide_run(op, operands[0], operands[1], texts)
             case ir.Binary(op):
                 text = self._integer(op, kind, stride, texts[0], texts[1])
             case ir.Compare(op):
@@ -125,6 +127,24 @@ class Expressions:
             right = out.value(f"select {condition}, {spelt} {one}, {spelt} {right}")
             op = sign + op
         return out.value(f"{op} {spelt} {left}, {right}")
+
+    def _divide_run(self, op: str, run: Value, divisor: Value, spread: list[str]) -> str:
+        """Divides consecutive integers. No vector unit can, but most runs have one quotient."""
+        out, vectors, kind = self._out, self._vectors, run.type
+        scalar, span = vectors.type(kind, 0), vectors.lanes - 1
+        first = self._integer(op, kind, 0, run.text, divisor.text)
+        remainder = self._integer("rem", kind, 0, run.text, divisor.text)
+        # With both in the lower part of their range, signs and overflow need no thought.
+        both = out.value(f"or {scalar} {run.text}, {divisor.text}")
+        small = out.value(f"icmp ult {scalar} {both}, {1 << kind.bits - 2}")
+        last = out.value(f"add {scalar} {remainder}, {span}")
+        same = out.value(f"icmp ult {scalar} {last}, {divisor.text}")
+        return vectors.choose(
+            out.value(f"and i1 {small}, {same}"),
+            lambda: vectors.spread(Value(first, kind, int(op == "rem"))),
+            lambda: self._integer(op, kind, None, *spread),
+            kind,
+        )
 
     def _cast(self, source: Type, result: Type, stride: Stride, text: str) -> str:
         out = self._out

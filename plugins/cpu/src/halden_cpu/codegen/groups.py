@@ -97,11 +97,26 @@ class _GroupEmitter(Emitter):
         else:
             super().statement(statement)
 
+    def _vectors_needed(self, body: ir.Block) -> str:
+        """How many run anything. In a tree reduction, most of a group has nothing to do."""
+        along = ir.Id("local", self._axis)
+        match body:
+            case (ir.If(ir.Compare("lt" | "le" | "eq", position, limit), _, ()),) if (
+                position == along and self._count == self._shape[self._axis]
+            ):
+                leaves = walk.leaves(limit)
+                if along not in leaves and leaves.isdisjoint(self._spills):
+                    lanes = self.vectors.lanes
+                    inside = ir.Binary("min", limit, ir.Const(self._extent - 1, Type.I64))
+                    last = ir.Binary("shr", inside, ir.Const(lanes.bit_length() - 1, Type.I64))
+                    return self.evaluate(ir.Binary("add", last, ir.Const(1, Type.I64))).text
+        return str(self._count)
+
     def _region(self, body: ir.Block) -> None:
         out, outside = self.out, dict(self.values)
         used = {variable for each in walk.statements(body) for variable in occurrences(each)}
         assigned = set(walk.assigned(body))
-        with out.count("0", str(self._count)) as vector:
+        with out.count("0", self._vectors_needed(body)) as vector:
             self._vector = vector
             along = self._set_ids(vector)
             moves = []

@@ -49,26 +49,6 @@ class Accesses:
             return self._out.value(f"extractelement {self._pointers_type} {pointers}, i64 {lane}")
         return self._pointer(place, self._vectors.lane(place.offset, lane))
 
-    def _choose(
-        self,
-        condition: str,
-        usual: Callable[[], str],
-        other: Callable[[], str],
-        result: Type | None,
-    ) -> str:
-        """Branches between two ways to make an access, which give a vector if there is a result."""
-        out = self._out
-        second, done = out.label("other"), out.label("chosen")
-        out.require(condition, second)
-        incoming = [f"[{usual()}, %{out.block}]"]
-        out.jump(done)
-        out.start(second)
-        incoming.append(f"[{other()}, %{out.block}]")
-        out.start(done)
-        return (
-            out.value(f"phi {self._vectors.type(result)} {', '.join(incoming)}") if result else ""
-        )
-
     def _has_masked_access(self, kind: Type) -> bool:
         return self._target.masked_bytes is not None and kind.size >= self._target.masked_bytes
 
@@ -101,7 +81,7 @@ class Accesses:
         if not conditions:
             return adjacent(self._pointer(place, first), mask)
         condition = out.value(f"and i1 {conditions[0]}, {conditions[-1]}")
-        return self._choose(
+        return vectors.choose(
             condition, lambda: adjacent(self._pointer(place, first), mask), apart, result
         )
 
@@ -173,7 +153,7 @@ class Accesses:
             if self._target.mask_registers:
                 return self._masked("store", place, pointer, mask, text)
             # AVX2's masked store takes tens of cycles on AMD's processors.
-            return self._choose(
+            return vectors.choose(
                 vectors.all(mask),
                 lambda: adjacent(pointer, None),
                 lambda: self._masked("store", place, pointer, mask, text),

@@ -31,6 +31,37 @@ def _leaves_loop(statement: ir.Statement) -> bool:
     return isinstance(statement, ir.Break | ir.Continue)
 
 
+def _is_joint(statement: ir.Statement) -> bool:
+    """Whether the statement belongs to the skeleton, given that its block does."""
+    return _synchronises((statement,)) or _leaves_loop(statement)
+
+
+def _group_variables(body: ir.Block) -> set[ir.Var]:
+    """Those that the skeleton can assign once for the whole group, since no item's id affects them."""
+    outer: list[ir.Assign] = []
+    per_item: set[ir.Var | ir.Id] = {ir.Id("local", axis) for axis in range(3)}
+
+    def visit(block: ir.Block) -> None:
+        for statement in block:
+            if isinstance(statement, ir.Assign):
+                outer.append(statement)
+            elif _is_joint(statement) and not isinstance(statement, ir.Subgroup):
+                for inner in walk.blocks(statement):
+                    visit(inner)
+            else:
+                per_item.update(walk.assigned((statement,)))
+
+    visit(body)
+    inputs = [(each.target, walk.leaves(each.value)) for each in outer]
+    known = 0
+    while known != len(per_item):
+        known = len(per_item)
+        for target, leaves in inputs:
+            if leaves & per_item:
+                per_item.add(target)
+    return {target for target, _ in inputs if target not in per_item}
+
+
 class Skeleton:
     def __init__(self, kernel: ir.Kernel, group_size: tuple[int, ...], vectors: int) -> None:
         self._names = walk.Names(kernel)
@@ -52,6 +83,7 @@ class Skeleton:
             ids |= {ir.Id("subgroup_size", axis): _int(SUBGROUP_SIZE) for axis in range(3)}
             body = walk.substitute(body, ids)
         body = separate_arms(self._join_tails(body), self._names)
+        self._group_variables = _group_variables(body)
         start = ir.Store(self._returned, _int(0), ir.Const(False, Type.BOOL))
         self.body = self._recompute((start, *self._split(body, last=True)))
 
@@ -105,7 +137,14 @@ class Skeleton:
                 before, between, after = self._exchange(statement)
                 result += *self._region([*pending, before], last=False), *between
                 pending = [after]
-            elif _synchronises((statement,)) or _leaves_loop(statement):
+            elif isinstance(statement, ir.Assign) and statement.target in self._group_variables:
+                # It moves ahead of the pending statements, which must still see the old value.
+                if statement.target in walk.reads(pending):
+                    old = self._names.fresh(statement.target.type, statement.target.name)
+                    result.append(ir.Assign(old, statement.target))
+                    pending = list(walk.substitute(pending, {statement.target: old}))
+                result.append(statement)
+            elif _is_joint(statement):
                 result += self._region(pending, last=False)
                 pending = []
                 final = last and position == len(block) - 1 and isinstance(statement, ir.If)

@@ -4,7 +4,7 @@ A mask is the name of a vector of i1, or None for all lanes. Code runs only whil
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -130,6 +130,24 @@ class Vectors:
 
     def first_lane(self, mask: Mask) -> str:
         return "0" if mask is None else self._lowest(self._bits64(mask))
+
+    def choose(
+        self,
+        condition: str,
+        usual: Callable[[], str],
+        other: Callable[[], str],
+        result: Type | None,
+    ) -> str:
+        """Branches between two ways to do a thing, which give a vector if there is a result."""
+        out = self.out
+        second, done = out.label("other"), out.label("chosen")
+        out.require(condition, second)
+        incoming = [f"[{usual()}, %{out.block}]"]
+        out.jump(done)
+        out.start(second)
+        incoming.append(f"[{other()}, %{out.block}]")
+        out.start(done)
+        return out.value(f"phi {self.type(result)} {', '.join(incoming)}") if result else ""
 
     @contextmanager
     def each_lane(self, mask: Mask) -> Iterator[str]:
