@@ -61,12 +61,10 @@ def generate(folder: Path) -> str:
         only_opencl = each.get("capabilities") in (["Kernel"], ["Addresses"], ["Pipes"])
         if not (each["class"] in SKIPPED_CLASSES or only_opencl or VENDOR_NAME.search(name)):
             instructions.setdefault(each["opcode"], (name, operands(each.get("operands", []))))
-    mentioned = {"BuiltIn", "FPRoundingMode", "MemorySemantics", "Scope"}
-    mentioned.update(re.findall(r"\w+", " ".join(kinds for _, kinds in instructions.values())))
     enums: dict[str, dict[int, tuple[str, str]]] = {}
     masks = []
     for kind in core["operand_kinds"]:
-        if kind["kind"] not in mentioned or "enumerants" not in kind:
+        if "enumerants" not in kind:
             continue
         members = enums[kind["kind"]] = {}
         if kind["category"] == "BitEnum":

@@ -165,9 +165,8 @@ class Adapter:
         return name.decode(errors="replace"), version.decode(errors="replace")
 
     @property
-    def loop_limit(self) -> int:
-        """How many loop rounds the driver runs before it silently gives up; zero for no limit."""
-        return 65535 if self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE else 0
+    def is_lavapipe(self) -> bool:
+        return bool(self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE)
 
     @property
     def subgroup_size(self) -> int:
@@ -231,7 +230,7 @@ class Adapter:
             fadd32=has({"shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"}),
             fadd64=has({"shaderBufferFloat64AtomicAdd", "shaderSharedFloat64AtomicAdd"}),
             fma=self._is_nvidia,
-            ieee=self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE,
+            ieee=self.is_lavapipe,
             push256=limits.maxPushConstantsSize >= 256,
             group256=self._max_group_items >= 256,
             grid31=limits.maxComputeWorkGroupCount[0] >= 2**31 - 1,
@@ -298,7 +297,8 @@ class Adapter:
                 max_group_items=self._max_group_items,
                 max_group_size=_triple(limits.maxComputeWorkGroupSize),
                 max_grid=_triple(limits.maxComputeWorkGroupCount),
-                shared_memory=limits.maxComputeSharedMemorySize,
+                # Reporting a failure from a group takes a little.
+                shared_memory=limits.maxComputeSharedMemorySize - 16,
                 subgroup_size=self.subgroup_size,
                 compute_units=self._compute_units(),
                 max_binding=limits.maxStorageBufferRange,

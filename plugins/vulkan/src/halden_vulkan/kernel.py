@@ -24,11 +24,14 @@ from halden.backend import (
 from halden_vulkan.barriers import Span
 from halden_vulkan.encoder import INLINE_BYTES
 from halden_vulkan.pipelines import Pipeline
-from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT, add_float_controls
+from halden_vulkan.spirv.linkage import FOLDS_ZEROS, FROM_TABLE, LOOP_LIMIT, add_float_controls
 
 if TYPE_CHECKING:
     from halden_vulkan.device import VulkanDevice
     from halden_vulkan.stream import VulkanStream
+
+#: After this many rounds of all its loops together, lavapipe ends each loop without a word.
+LAVAPIPE_LOOP_ROUNDS = 65535
 
 
 class VulkanKernel(KernelFunction):
@@ -59,8 +62,9 @@ class VulkanKernel(KernelFunction):
         missing = sorted(set(self._notes["capabilities"]) - self._device.capabilities)
         if missing:
             raise UnsupportedError(f"{name} needs {', '.join(missing)}, which {device.uri} lacks")
+        shared_memory = self._device.adapter.limits.maxComputeSharedMemorySize
         for what, needed, limit in (
-            ("bytes of shared memory", self._notes["shared_bytes"], device.limits.shared_memory),
+            ("bytes of shared memory", self._notes["shared_bytes"], shared_memory),
             ("items a group", math.prod(self._plan.group_size), device.limits.max_group_items),
             ("bytes of arguments", 8 * len(self.info.word_types), INLINE_BYTES),
         ):
@@ -69,7 +73,11 @@ class VulkanKernel(KernelFunction):
 
     def _create(self, from_table: bool) -> Pipeline:
         adapter = self._device.adapter
-        constants = (FROM_TABLE, int(from_table)), (LOOP_LIMIT, adapter.loop_limit)
+        constants = (
+            (FROM_TABLE, int(from_table)),
+            (LOOP_LIMIT, LAVAPIPE_LOOP_ROUNDS if adapter.is_lavapipe else 0),
+            (FOLDS_ZEROS, int(adapter.is_lavapipe)),
+        )
         # Some drivers otherwise pick a subgroup size for each shader.
         fixed = "GroupNonUniform" in self._notes["capabilities"] and adapter.can_fix_subgroup_size(
             math.prod(self._plan.group_size)

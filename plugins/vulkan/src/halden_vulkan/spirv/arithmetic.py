@@ -15,9 +15,21 @@ import numpy as np
 from halden.backend import Type
 from halden_vulkan.spirv import floats
 from halden_vulkan.spirv.builder import Builder, Value
+from halden_vulkan.spirv.linkage import FOLDS_ZEROS
 from halden_vulkan.target import Target
 
 _ROUNDINGS = {"floor": "Floor", "ceil": "Ceil", "trunc": "Trunc", "rint": "RoundEven"}
+
+
+def unknown_zero(builder: Builder) -> Value:
+    """A uint32 that is zero, although no driver can tell."""
+    return builder.built_in("NumWorkgroups", 2) >> 31
+
+
+def _disguised(number: Value) -> Value:
+    builder, bits = number.builder, floats.FORMATS[number.type].unsigned
+    zero = unknown_zero(builder) & builder.specialization(FOLDS_ZEROS)
+    return (number.bits_as(bits) | zero.to(bits)).bits_as(number.type)
 
 
 class Arithmetic:
@@ -120,11 +132,22 @@ class Arithmetic:
             and abs(math.frexp(divisor)[0]) == 0.5
             and 1e-30 < abs(divisor) < 1e30
         ):
-            return self.stored(self.number(left, type) * (1 / divisor), type)
+            return self.stored(self._disguise(self.number(left, type)) * (1 / divisor), type)
         return self.binary("div", left, self.constant(divisor, type), type)
+
+    def _disguise(self, number: Value) -> Value:
+        """The same float, in a form that a driver which needs it cannot recognise as zero.
+
+        lavapipe rewrites `x + 0` as `x` and `x * 0` as `0`, whatever the float controls say.
+        On other drivers this compiles to nothing. A target with `fma` never reaches lavapipe.
+        """
+        if self._target.fma:
+            return number
+        return self._builder.subroutine(_disguised, number)
 
     def _float_binary(self, op: str, a: Value, b: Value) -> Value:
         target = self._target
+        a, b = self._disguise(a), self._disguise(b)
         if op == "div" and not target.ieee:
             routine = floats.divide_with_fma if target.fma else floats.divide
             return self._builder.subroutine(routine, a, b)
@@ -173,5 +196,5 @@ class Arithmetic:
         elif name == "sqrt":
             result = self._builder.subroutine(floats.square_root, *arguments)
         else:
-            result = self._builder.subroutine(floats.multiply_add, *arguments)
+            result = self._builder.subroutine(floats.multiply_add, *map(self._disguise, arguments))
         return self.stored(result, type)

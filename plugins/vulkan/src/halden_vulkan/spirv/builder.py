@@ -236,6 +236,10 @@ class Builder:
     def constant(self, value: float, type: Type) -> Value:
         return Value(self, self.module.constant(value, type), type)
 
+    def specialization(self, number: int) -> Value:
+        """A uint32 that is set when a pipeline is made, and is otherwise zero."""
+        return Value(self, self.module.specialization(number), Type.U32)
+
     def enum(self, kind: str, *members: str) -> int:
         """The id of a constant that combines the members, as scopes and semantics are given."""
         return self.module.constant(sum(ENUMS[kind][member] for member in members), Type.U32)

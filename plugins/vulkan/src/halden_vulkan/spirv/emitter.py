@@ -8,7 +8,7 @@ from collections.abc import Callable
 from halden.backend import Binary, Type, UnsupportedError, codegen, ir
 from halden.backend.codegen import status, walk
 from halden_vulkan.spirv import subgroups
-from halden_vulkan.spirv.arithmetic import Arithmetic
+from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
 from halden_vulkan.spirv.builder import Builder, Value, Variable
 from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
 from halden_vulkan.spirv.memory import Memory, Place
@@ -91,7 +91,6 @@ class _Emitter:
         #: Whether the launch's words fit in push constants.
         self.direct = len(kernel.words) <= target.push_words
         self._pushed = builder.push_constants(len(kernel.words) if self.direct else extra + 1)
-        self._from_table = builder.module.specialization(FROM_TABLE)
 
         body = builder.module.new_id()
         with builder.procedure(body):
@@ -133,7 +132,7 @@ class _Emitter:
 
         if not self.direct:
             return from_table()
-        wanted = Value(builder, self._from_table, Type.U32).ne(0)
+        wanted = builder.specialization(FROM_TABLE).ne(0)
         return builder.either(
             wanted, Type.U64, from_table, lambda: self._pushed(self._extra + index)
         )
@@ -163,18 +162,16 @@ class _Emitter:
         every loop ends after its first round, so a last loop of two rounds reveals it.
         """
         builder, memory = self.builder, self.memory
-        limit = Value(builder, builder.module.specialization(LOOP_LIMIT), Type.U32)
+        limit = builder.specialization(LOOP_LIMIT)
         with builder.when(limit.ne(0)):
-            route = self._word(0)
-            # The address is aligned, but the driver cannot know that and unroll the loop.
-            wanted = (route.to(Type.U32) & 7) + 2
+            wanted = unknown_zero(builder) + 2
             rounds = builder.variable(Type.U32, wanted.like(0))
             with builder.loop():
                 with builder.when(rounds.get() >= wanted):
                     builder.leave()
                 rounds.set(rounds.get() + 1)
             with builder.when(rounds.get().ne(wanted)):
-                block = self._load_word(route)
+                block = self._load_word(self._word(0))
                 claim = memory.at_address(block + 8 * status.CLAIM, Type.U32)
                 claimed = memory.atomic("cas", claim, Type.U32, wanted.like(1), wanted.like(0))
                 with builder.when(claimed.eq(0)):

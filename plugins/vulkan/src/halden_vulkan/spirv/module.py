@@ -129,11 +129,12 @@ class Module:
         return self._declared[key]
 
     def specialization(self, number: int) -> int:
-        """A uint32 that is set when a pipeline is made, and is otherwise zero."""
-        type_id, result = self.scalar(Type.U32), self.new_id()
-        self._declarations += instruction("SpecConstant", type_id, result, 0)
-        self.decorate(result, "SpecId", number)
-        return result
+        key = ("SpecConstant", number)
+        if key not in self._declared:
+            result = self._declared[key] = self.new_id()
+            self._declarations += instruction("SpecConstant", self.scalar(Type.U32), result, 0)
+            self.decorate(result, "SpecId", number)
+        return self._declared[key]
 
     def variable(self, storage: str, type: int) -> int:
         pointer, result = self.pointer(storage, type), self.new_id()

@@ -124,7 +124,7 @@ class _Checker:
             "ControlBarrier": lambda i: all(map(self._is_constant, i.ids)),
             "MemoryBarrier": lambda i: all(map(self._is_constant, i.ids)),
         }
-        for name in ("AccessChain", "InBoundsAccessChain"):
+        for name in ("AccessChain", "InBoundsAccessChain", "PtrAccessChain"):
             self._rules[name] = self._access_chain
         for name in ("CompositeConstruct", "ConstantComposite", "SpecConstantComposite"):
             self._rules[name] = self._construct
@@ -260,6 +260,9 @@ class _Checker:
             type_id and self._pointee(i.type) and all(self._is_scalar(n, "i") for n in indices)
         ):
             return False
+        if i.name == "PtrAccessChain":
+            # Its first index steps over whole objects.
+            indices = indices[1:]
         for index in map(self._of.__getitem__, indices):
             # Only a member of a structure has to be in range when the module is loaded.
             fixed = type_id and self._of[type_id].name == "TypeStruct" and index.name == "Constant"

@@ -1,0 +1,105 @@
+"""Fixtures for the Vulkan plugin's tests.
+
+The tests in on_device/ need the conformance plugin. test_validated.py runs them in a child, under
+the validation layer. To run them on any Vulkan device:
+
+    pytest -p halden.testing.plugin --device=vulkan tests/vulkan/on_device
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+import pytest
+
+SHADERS = Path(__file__).with_name("shaders")
+#: A message is logged, and then stops the process with SIGTRAP, so none goes unnoticed.
+LAYER_SETTINGS = """
+khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
+khronos_validation.disables = VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT
+khronos_validation.report_flags = error,warn,perf
+khronos_validation.debug_action = VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK
+khronos_validation.log_filename = {log}
+"""
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "on_device" and not config.getoption("halden_devices", None):
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def lavapipe(require_driver):
+    """The environment in which lavapipe is the only Vulkan device."""
+    require_driver("vulkan")
+    manifests = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if not manifests:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("install mesa-vulkan-drivers")
+    return {"VK_DRIVER_FILES": os.pathsep.join(map(str, manifests)), "HALDEN_VULKAN_TARGET": None}
+
+
+@pytest.fixture
+def validated(lavapipe, run_command, require_program, tmp_path):
+    """`validated(*argv, env={})` runs a program on lavapipe, under the validation layer.
+
+    The test fails on any message from the layer, and if spirv-val refuses a module that the
+    plugin wrote. It gives the finished process and the number of such modules.
+    """
+    validator = require_program("spirv-val")
+    log, modules = tmp_path / "validation.log", tmp_path / "modules"
+    (tmp_path / "vk_layer_settings.txt").write_text(LAYER_SETTINGS.format(log=log))
+    settings = {
+        **lavapipe,
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_LAYER_SETTINGS_PATH": tmp_path / "vk_layer_settings.txt",
+        "HALDEN_DEVICE": "vulkan",
+        "HALDEN_VULKAN_DUMP": modules,
+    }
+
+    def run(*argv, env=None, timeout=100):
+        env = {**settings, **(env or {})}
+        done = run_command(*argv, env=env, timeout=timeout, cwd=tmp_path, check=False)
+        output = done.stdout + done.stderr
+        assert log.exists(), f"the layer was not loaded: install vulkan-validationlayers\n{output}"
+        assert not log.read_text(), f"{log.read_text()}\n{output}"
+        assert done.returncode == 0, output
+        written = sorted(modules.glob("*.spv"))
+        for module in written:
+            run_command(validator, "--target-env", "vulkan1.2", module)
+        return done, len(written)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def binaries(tmp_path_factory):
+    """Where shaders are built. HALDEN_TEST_BINARIES keeps them for a machine with no compilers."""
+    folder = Path(os.environ.get("HALDEN_TEST_BINARIES") or tmp_path_factory.mktemp("binaries"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return lambda *inputs: folder / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.spv"
+
+
+@pytest.fixture(scope="session")
+def build_shader(binaries, require_program, run_command, tmp_path_factory):
+    """`build_shader(file, *options)` gives the path of a file of shaders/, as SPIR-V."""
+
+    def build(name, *options):
+        source = SHADERS / name
+        binary = binaries(source.read_text(), options)
+        if binary.exists():
+            return binary
+        if source.suffix == ".mlir":
+            folder = tmp_path_factory.mktemp("iree")
+            target = "--iree-hal-target-device=vulkan"
+            dump = f"--iree-hal-dump-executable-binaries-to={folder}"
+            run_command(require_program("iree-compile"), source, target, dump, "-o", folder / "out")
+            (module,) = folder.glob("*.spv")
+            binary.write_bytes(module.read_bytes())
+        elif source.suffix == ".spvasm":
+            run_command(require_program("spirv-as"), *options, source, "-o", binary)
+        else:
+            run_command(require_program("glslangValidator"), "-V", *options, source, "-o", binary)
+        return binary
+
+    return build
