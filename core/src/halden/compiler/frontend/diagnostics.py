@@ -1,5 +1,7 @@
 """Refusals, and how they are shown at the user's line."""
 
+import ast
+
 from halden.errors import CompileError
 from halden.records import Frame
 
@@ -14,6 +16,38 @@ class Refusal(Exception):  # noqa: N818
         super().__init__(message)
         self.message = message
         self.hint = hint
+
+
+_TO_AN_ARRAY = "write results to an array argument"
+_A_TUPLE = "use a tuple, or an array from hal.local()"
+_UNSUPPORTED: dict[type[ast.AST], tuple[str, str]] = {
+    ast.List: ("lists", _A_TUPLE),
+    ast.ListComp: ("lists", "write tuple(... for ...), or fill an array from hal.local()"),
+    ast.Set: ("sets", _A_TUPLE),
+    ast.SetComp: ("sets", _A_TUPLE),
+    ast.Dict: ("dictionaries", _A_TUPLE),
+    ast.DictComp: ("dictionaries", _A_TUPLE),
+    ast.GeneratorExp: ("generators", "give it straight to sum, min, max, any, all or tuple"),
+    ast.Yield: ("generators", _TO_AN_ARRAY),
+    ast.YieldFrom: ("generators", _TO_AN_ARRAY),
+    ast.Try: ("`try`", "test the condition with `if`"),
+    ast.With: ("`with`", ""),
+    ast.Match: ("`match`", "use `if` and `elif`"),
+    ast.Delete: ("`del`", ""),
+    ast.Global: ("`global`", f"a global can be read without it; {_TO_AN_ARRAY}"),
+    ast.Nonlocal: ("`nonlocal`", "return the new value instead"),
+    ast.Import: ("`import`", "import at the top of the file"),
+    ast.ImportFrom: ("`import`", "import at the top of the file"),
+    ast.ClassDef: ("classes", "use tuples and functions"),
+    ast.Raise: ("such `raise`", "write raise SomeError(message)"),
+    ast.BinOp: ("`@`", "loop over the elements"),
+    ast.AugAssign: ("`@=`", "loop over the elements"),
+}
+
+
+def unsupported(node: ast.AST) -> Refusal:
+    noun, hint = _UNSUPPORTED.get(type(node), (f"such syntax ({type(node).__name__})", ""))
+    return Refusal(f"a kernel has no {noun}", hint)
 
 
 def compile_error(message: str, hint: str, frames: tuple[Frame, ...]) -> CompileError:

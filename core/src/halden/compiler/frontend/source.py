@@ -10,6 +10,7 @@ import __future__
 import ast
 import contextlib
 import functools
+import inspect
 import linecache
 import os
 import stat
@@ -32,6 +33,7 @@ _Text: TypeAlias = Sequence[str]
 _CALLERS_SEARCHED = 8
 _HISTORY_SEARCHED = 2000
 _MAX_STDIN = 1 << 22
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _snapshots: weakref.WeakKeyDictionary[FunctionType, list[_Text]] = weakref.WeakKeyDictionary()
 
@@ -67,6 +69,11 @@ def capture(function: Callable[..., Any]) -> None:
 def find(function: FunctionType, kernel: FunctionType) -> Source:
     """The definition of `function`, which is `kernel` or is called from it."""
     code = function.__code__
+    if code.co_flags & _SUSPENDS:
+        raise Refusal(
+            f"{code.co_name}() is a generator or a coroutine, and a kernel has neither",
+            "write a plain `def` without `yield`",
+        )
     for pieces in _candidates(function, kernel):
         if source := _match(function, "".join(pieces)):
             return source

@@ -1,0 +1,209 @@
+"""The kernel under construction: its blocks, variables, sites and current source position."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import attrs
+
+from halden.compiler import ir
+from halden.compiler.frontend import fold
+from halden.compiler.frontend.diagnostics import Refusal
+from halden.compiler.frontend.scope import Edge, Scope
+from halden.compiler.frontend.values import NONE, Iterator, Scalar, Tuple, Value
+from halden.compiler.signature import Field, ScalarType, Signature, Site, Type
+from halden.records import Frame
+
+#: Expressions and statements translated, counting each inlined call and each pass over a loop.
+MAX_STEPS = 100_000
+#: Branches and loops inside each other, after inlining.
+MAX_NESTING = 80
+
+
+class PathEnded(Exception):  # noqa: N818
+    """The path being translated has jumped away, so the code after it is unreachable."""
+
+
+class Block:
+    """Statements in order. A block among them is spliced in, and can be filled in later."""
+
+    def __init__(self, parent: Block | None = None, nested: bool = True) -> None:
+        self.items: list[Item] = []
+        self.parent = parent
+        self.depth: int = parent.depth + nested if parent else 0
+        #: Expressions that already have a variable, and conditions already checked.
+        self.named: dict[ir.Expr, ir.Var] = {}
+        self.checked: set[ir.Expr] = set()
+        if self.depth > MAX_NESTING:
+            raise Refusal(
+                f"branches and loops are nested more than {MAX_NESTING} deep, counting helpers",
+                "replace a long chain of elif or of early returns by a loop or a table",
+            )
+
+
+@attrs.frozen(eq=False)
+class Branch:
+    condition: ir.Expr
+    then: Block
+    otherwise: Block
+
+
+@attrs.frozen(eq=False)
+class Repeat:
+    """An `ir.For`, or without a counter an `ir.Loop`."""
+
+    body: Block
+    counter: tuple[ir.Var, ir.Expr] | None
+
+
+Item: TypeAlias = ir.Statement | Block | Branch | Repeat
+
+
+def is_pure(items: Sequence[Item]) -> bool:
+    """Whether the items only compute, so that they may run where they are not needed."""
+    return all(
+        is_pure(i.items) if isinstance(i, Block) else isinstance(i, ir.Assign) for i in items
+    )
+
+
+@attrs.frozen(eq=False)
+class Position:
+    scope: Scope
+    node: ast.stmt | ast.expr
+    caller: Position | None
+    #: How many expressions `node` is inside.
+    depth: int = 0
+
+    def frames(self) -> tuple[Frame, ...]:
+        outer = self.caller.frames() if self.caller else ()
+        return (*outer, self.scope.source.frame(self.node, self.scope.name))
+
+
+class Builder:
+    def __init__(self, signature: Signature, checked: bool, position: Position) -> None:
+        self.signature = signature
+        self.checked = checked
+        self.position = position
+        self.root = self.block = Block()
+        self.words: list[ir.Var] = []
+        self.sites: list[Site] = []
+        #: The range that each Python int argument must lie in, by its word.
+        self.bounds: dict[ir.Var, tuple[int, int]] = {}
+        #: Where each barrier and subgroup operation was written, by the statement's `id`.
+        self.meetings: dict[int, tuple[ir.Statement, str, Position]] = {}
+        self.may_have_returned = False
+        self._definitions: dict[ir.Expr, ir.Expr] = {}
+        self._names = 0
+        self._steps = 0
+
+    @property
+    def scope(self) -> Scope:
+        return self.position.scope
+
+    @property
+    def unconditional(self) -> bool:
+        """Whether every work item that has not failed comes this way."""
+        return self.block.depth == 0 and not self.may_have_returned
+
+    def step(self) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise Refusal(
+                f"the kernel is too large: more than {MAX_STEPS:,} operations once every helper "
+                "is inlined",
+                "call helpers from a loop rather than many times over, or split the kernel",
+            )
+
+    def name(self, hint: str) -> str:
+        """A new name. Of a user's text it keeps only ASCII letters and digits."""
+        self._names += 1
+        stem = re.sub("[^a-z0-9]", "", hint.lower()).lstrip("0123456789")[:16]
+        return f"{stem or 't'}_{self._names}"
+
+    def variable(self, type: Type, hint: str = "") -> ir.Var:
+        self.step()
+        return ir.Var(self.name(hint), type)
+
+    def emit(self, item: Item) -> None:
+        self.block.items.append(item)
+
+    def copy(self, expr: ir.Expr, hint: str = "") -> ir.Var:
+        """A new variable that starts as `expr`, and may be assigned again."""
+        variable = self.variable(expr.type, hint)
+        self.emit(ir.Assign(variable, expr))
+        return variable
+
+    def bind(self, expr: ir.Expr, hint: str = "") -> ir.Expr:
+        """`expr` as a constant or a variable, so that using it twice costs nothing."""
+        if isinstance(expr, ir.Const | ir.Var):
+            return expr
+        block: Block | None = self.block
+        while block is not None:
+            if known := block.named.get(expr):
+                return known
+            block = block.parent
+        variable = self.block.named[expr] = self.copy(expr, hint)
+        self._definitions[variable] = expr
+        return variable
+
+    def definition(self, expr: ir.Expr) -> ir.Expr:
+        """The expression that `bind` named, or else `expr` itself."""
+        return self._definitions.get(expr, expr) if isinstance(expr, ir.Var) else expr
+
+    def share(self, value: Scalar) -> Scalar:
+        return attrs.evolve(value, expr=self.bind(value.expr))
+
+    def keep(self, value: Value, hint: str = "") -> Value:
+        """`value` as a variable holds it."""
+        if isinstance(value, Scalar):
+            return Scalar(self.bind(value.expr, hint), value.weak, value.fits)
+        if isinstance(value, Tuple):
+            self.step()
+            return Tuple(tuple(self.keep(item, hint) for item in value.items), value.fields)
+        if isinstance(value, Iterator):
+            raise Refusal("a kernel cannot keep an iterator", "write it in the `for` that uses it")
+        return value
+
+    def edge(self, value: Value = NONE) -> Edge:
+        tail = Block(self.block, nested=False)
+        self.emit(tail)
+        return Edge(tail, self.scope.variables, value)
+
+    def site(
+        self,
+        parts: Sequence[str | Field] = (),
+        types: Sequence[ScalarType] = (),
+        exception: str = "",
+        function: int | None = None,
+        result: Type | None = None,
+    ) -> int:
+        frames = self.position.frames()
+        self.sites.append(Site(frames, tuple(parts), tuple(types), exception, function, result))
+        return len(self.sites) - 1
+
+    def check(self, condition: ir.Expr, exception: type[Exception], *message: str | Scalar) -> None:
+        """Raises `exception` in the work item unless `condition` holds."""
+        parts: list[str | Field] = []
+        values: list[Scalar] = []
+        for part in message:
+            parts.append(part if isinstance(part, str) else Field(len(values)))
+            if isinstance(part, Scalar):
+                values.append(part)
+        if condition == fold.TRUE:
+            return
+        block: Block | None = self.block
+        while block is not None:
+            if condition in block.checked:
+                return
+            block = block.parent
+        self.block.checked.add(condition)
+        site = self.site(parts, [value.kind for value in values], exception.__name__)
+        self.emit(ir.Check(condition, site, tuple(value.expr for value in values)))
+
+    def meet(self, statement: ir.Barrier | ir.Subgroup, name: str) -> None:
+        """Emits a statement that the whole group must reach together."""
+        self.meetings[id(statement)] = statement, name, self.position
+        self.emit(statement)

@@ -1,0 +1,200 @@
+"""Conversions between types, each with the errors that Python or NumPy gives it."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from halden.compiler import ir
+from halden.compiler.frontend import flow, fold
+from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.diagnostics import Refusal
+from halden.compiler.frontend.values import (
+    Closure,
+    Either,
+    Range,
+    Scalar,
+    Static,
+    Tuple,
+    Value,
+    describe,
+    is_big,
+    unexpected,
+)
+from halden.compiler.signature import Type
+
+_NAMES = ", ".join(type.value for type in Type)
+
+
+def cast(b: Builder, expr: ir.Expr, type: Type) -> ir.Expr:
+    """C's conversion, which never raises."""
+    if expr.type is Type.F64 and type is Type.F32:
+        return _narrow(b, expr)
+    if expr.type.is_float and type.is_integer and type.bits < 64 and type is not Type.I32:
+        # As compiled NumPy does, so that a value a little out of range wraps.
+        expr = fold.cast(widen(expr), Type.I64 if type is Type.U32 else Type.I32)
+    source = b.definition(expr)
+    if isinstance(source, ir.Cast) and fold.holds(source.type, source.value.type):
+        expr = expr if expr.type is type else source
+    return fold.cast(expr, type)
+
+
+def widen(expr: ir.Expr) -> ir.Expr:
+    """float16 is computed in float32, and rounded after each operation."""
+    return fold.cast(expr, Type.F32) if expr.type is Type.F16 else expr
+
+
+def as_float32(b: Builder, expr: ir.Expr) -> ir.Expr | None:
+    """A float64 expression as a float32 one, if it is known to have exactly that value."""
+    source = b.definition(expr)
+    if isinstance(source, ir.Const):
+        narrow = fold.cast(source, Type.F32)
+        return narrow if fold.cast(narrow, Type.F64) == source else None
+    if isinstance(source, ir.Cast) and fold.holds(Type.F32, source.value.type):
+        return fold.cast(source.value, Type.F32)
+    if isinstance(source, ir.Unary) and (inner := as_float32(b, source.value)):
+        return fold.unary(source.op, inner)
+    return None
+
+
+def _narrow(b: Builder, expr: ir.Expr) -> ir.Expr:
+    """Rounds to float32. One operation on float32 values is done in float32 instead.
+
+    For arithmetic and square roots that gives the same bits, since float64 is over twice as wide.
+    """
+    source = b.definition(expr)
+    if isinstance(source, ir.Cast):
+        return fold.cast(source.value, Type.F32)
+    if isinstance(source, ir.Unary):
+        return fold.unary(source.op, _narrow(b, source.value))
+    if isinstance(source, ir.Binary):
+        left, right = as_float32(b, source.left), as_float32(b, source.right)
+        if left and right:
+            return fold.binary(source.op, left, right)
+    if isinstance(source, ir.Math) and source.name not in ("nextafter", "fma"):
+        args = [narrow for arg in source.args if (narrow := as_float32(b, arg))]
+        if len(args) == len(source.args):
+            return b.bind(fold.call(source.name, *args))
+    return fold.cast(expr, Type.F32)
+
+
+def promote(b: Builder, value: Scalar, type: Type) -> ir.Expr:
+    """An operand in the type of its operation. A Python int must fit."""
+    if value.weak and value.type is Type.I64 and type.is_integer:
+        return _checked_integer(b, value, type)
+    return cast(b, value.expr, type)
+
+
+def _checked_integer(b: Builder, value: Scalar, type: Type) -> ir.Expr:
+    if type in value.fits or fold.holds(type, value.type):
+        return cast(b, value.expr, type)
+    (low, high), (least, most) = fold.limits(type), fold.limits(value.type)
+    expr = b.bind(value.expr)
+    if value.weak and b.unconditional and isinstance(expr, ir.Var) and expr in b.words:
+        least, most = b.bounds.get(expr, (least, most))
+        b.bounds[expr] = max(low, least), min(high, most)
+    else:
+        above = fold.compare("ge", expr, low) if low > least else fold.TRUE
+        below = fold.compare("le", expr, high) if high < most else fold.TRUE
+        shown = attrs.evolve(value, expr=expr)
+        message = "Python integer ", shown, f" out of bounds for {type.value}"
+        b.check(fold.binary("and", above, below), OverflowError, *message)
+    return fold.cast(expr, type)
+
+
+def truncate(b: Builder, expr: ir.Expr, type: Type) -> ir.Expr:
+    """`int(expr)` for a float, which must then fit `type`."""
+    expr = b.bind(as_float32(b, expr) or widen(expr))
+    b.check(fold.compare("eq", expr, expr), ValueError, "cannot convert float NaN to integer")
+    low, high = fold.limits(type)
+    # `low` and `high + 1` are exact in any float type. Where `low - 1` is not, nothing is between.
+    exact = fold.const(low - 1, expr.type).value == low - 1
+    above = fold.compare("gt", expr, low - 1) if exact else fold.compare("ge", expr, low)
+    fits = fold.binary("and", above, fold.compare("lt", expr, high + 1))
+    b.check(fits, OverflowError, "float ", Scalar(expr), f" out of bounds for {type.value}")
+    return fold.cast(expr, type)
+
+
+def big_constant(value: Static, type: Type) -> ir.Const:
+    """An int past 64 bits, in a type that can take it."""
+    number: int = value.value
+    if type is Type.BOOL or (type is Type.U64 and 0 <= number < 1 << 64):
+        return fold.const(number, type)
+    if type.is_float and number.bit_length() < 1024:
+        return fold.const(float(number), type)
+    raise unexpected(value, f"a number that fits {type.value}")
+
+
+def construct(b: Builder, value: Value, type: Type, storing: bool = False) -> ir.Expr:
+    """`np.int32(value)` and its like, or if `storing`, the conversion of `array[i] = value`.
+
+    NumPy checks the range of a Python number, and of any number stored as a signed integer.
+    """
+    if isinstance(value, Static) and is_big(value):
+        return big_constant(value, type)
+
+    def convert(scalar: Scalar) -> ir.Expr:
+        if type.is_integer and (scalar.weak or (storing and type.is_signed)):
+            if scalar.type.is_float:
+                return truncate(b, scalar.expr, type)
+            return _checked_integer(b, scalar, type)
+        return cast(b, scalar.expr, type)
+
+    return flow.as_expr(b, convert, value)
+
+
+def truth(b: Builder, value: Value) -> ir.Expr:
+    match value:
+        case Scalar() | Either():
+            return flow.as_expr(b, lambda scalar: cast(b, widen(scalar.expr), Type.BOOL), value)
+        case Tuple():
+            return fold.const(bool(value.items), Type.BOOL)
+        case Range():
+            return fold.compare("gt", value.count, 0)
+        case Static(None | str() | int()):
+            return fold.const(bool(value.value), Type.BOOL)
+        case Static() if callable(value.value):
+            return fold.TRUE
+        case Closure():
+            return fold.TRUE
+    raise unexpected(value, "a condition")
+
+
+def integer(b: Builder, value: Value, what: str, saturate: bool = False) -> ir.Expr:
+    """`operator.index(value)` as an int64. `saturate` keeps a huge uint64 from turning negative."""
+
+    def convert(scalar: Scalar) -> ir.Expr:
+        if not scalar.type.is_integer and not (scalar.weak and scalar.type is Type.BOOL):
+            raise Refusal(
+                f"{what} must be an integer, but this is {describe(value)}",
+                "use // to divide integers, or convert with int(); note that NumPy makes a "
+                "float64 of a uint64 combined with a signed integer",
+            )
+        if scalar.type is Type.U64 and saturate:
+            return fold.cast(fold.binary("min", scalar.expr, fold.limits(Type.I64)[1]), Type.I64)
+        return fold.cast(scalar.expr, Type.I64)
+
+    return b.bind(flow.as_expr(b, convert, value))
+
+
+def constant_integer(b: Builder, value: Value, what: str) -> int:
+    expr = integer(b, value, what, saturate=True)
+    if not isinstance(expr, ir.Const):
+        raise Refusal(
+            f"{what} must be known when the kernel is compiled",
+            "use a literal, a global, a variable of an enclosing function or hal.group_size()",
+        )
+    return int(expr.value)
+
+
+def dtype(value: Value) -> Type:
+    """The type that a dtype, a scalar class or a dtype's name stands for."""
+    if not isinstance(value, Static) or not isinstance(value.value, str | type | np.dtype):
+        raise unexpected(value, "a dtype")
+    try:
+        found = np.dtype(value.value)
+        if found.isnative:
+            return Type(found.name)
+    except (TypeError, ValueError):
+        pass
+    raise Refusal(f"a kernel has no type {value.value!r}", f"use one of {_NAMES}")

@@ -1,0 +1,131 @@
+"""Translates a kernel: its launch words, its body, and the checks on the whole."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from halden.compiler import ir
+from halden.compiler.frontend import calls, finishing, fold, sequences, source, uniformity
+from halden.compiler.frontend.builder import Builder, PathEnded, Position
+from halden.compiler.frontend.captured import Captures
+from halden.compiler.frontend.diagnostics import Refusal, compile_error
+from halden.compiler.frontend.scope import Scope
+from halden.compiler.frontend.statements import Translator
+from halden.compiler.frontend.values import FLOATS, Array, Scalar, Value, weak
+from halden.compiler.signature import (
+    ArgumentType,
+    ArrayType,
+    KernelInfo,
+    Parameter,
+    Signature,
+    Type,
+)
+from halden.compiler.translation import Translation
+from halden.errors import CompileError
+from halden.records import Frame
+
+_TOO_DEEP = "the kernel is nested too deeply", "split long expressions and chains of calls"
+
+
+def translate(
+    function: Callable[..., Any], signature: Signature, checked: bool = True
+) -> Translation:
+    """The IR of `function` for one signature, or a `CompileError` at the user's line.
+
+    The arguments are for the parameters in order, keyword-only ones too. Any left out take their
+    defaults as constants. Without `checked`, indices are not tested.
+    """
+    if not isinstance(function, FunctionType):
+        raise CompileError(f"a kernel must be a plain Python function, not {function!r}")
+    captures = Captures()
+    code = captures.read(function, "__code__")
+    frames: tuple[Frame, ...] = (Frame(code.co_filename, code.co_firstlineno, code.co_name, ""),)
+    b: Builder | None = None
+    try:
+        scope = Scope.of(source.find(function, function), function)
+        b = Builder(signature, checked, Position(scope, scope.node, None))
+        return Translation(_kernel(Translator(b, captures, function)), captures.assumptions)
+    except Refusal as refusal:
+        message, hint = refusal.message, refusal.hint
+    except RecursionError:
+        message, hint = _TOO_DEEP
+    raise compile_error(
+        f"{function.__name__}: {message}", hint, b.position.frames() if b else frames
+    )
+
+
+def _kernel(t: Translator) -> ir.Kernel:
+    b, signature = t.builder, t.builder.signature
+    top = b.position
+    spec = top.scope.node.args
+    positional = [arg.arg for arg in spec.posonlyargs + spec.args]
+    keywords = [arg.arg for arg in spec.kwonlyargs]
+    if spec.vararg or spec.kwarg:
+        raise Refusal("a kernel cannot take *args or **keywords", "name each parameter")
+    names = (positional + keywords)[: len(signature.arguments)]
+    if len(names) < len(signature.arguments):
+        raise Refusal(f"it takes {len(names)} arguments, but got {len(signature.arguments)}")
+
+    _word(b, Type.U64, "status")
+    for _ in range(signature.rank):
+        _word(b, Type.I64, "launch")
+    parameters = tuple(map(Parameter, names, signature.arguments))
+    values = [_argument(b, parameter.name, parameter.type) for parameter in parameters]
+    by_keyword = dict(zip(keywords, values[len(positional) :], strict=False))
+    calls.bind(
+        b,
+        top.scope,
+        values[: len(positional)],
+        by_keyword,
+        lambda name: t.captures.default(t.kernel, name),
+    )
+    with contextlib.suppress(PathEnded):
+        t.body(top.scope.node)
+    b.position = top
+
+    name, (location,) = t.kernel.__name__, top.frames()
+    info = KernelInfo(name, parameters, signature.rank, signature.group_size, location)
+    kernel = finishing.finish(b, info)
+    _require_uniform(b, kernel)
+    return kernel
+
+
+def _word(b: Builder, type: Type, hint: str) -> ir.Var:
+    b.words.append(b.variable(type, hint))
+    return b.words[-1]
+
+
+def _argument(b: Builder, name: str, kind: ArgumentType) -> Value:
+    if isinstance(kind, ArrayType):
+        memory = ir.Global(_word(b, Type.U64, name), kind.type)
+        shape = tuple(_word(b, Type.I64, f"{name[:8]}shape") for _ in range(kind.ndim))
+        given = tuple(_word(b, Type.I64, f"{name[:8]}stride") for _ in range(kind.stride_words))
+        strides = given + sequences.dense_strides(b, shape[len(given) :])
+        return Array(name, memory, sequences.ZERO, shape, strides)
+    value = fold.cast(_word(b, kind.type.word, name), kind.type)
+    if kind.weak and kind.type.is_float:
+        return Scalar(value, weak=True, fits=FLOATS)
+    return weak(value) if kind.weak else Scalar(value)
+
+
+def _require_uniform(b: Builder, kernel: ir.Kernel) -> None:
+    if (found := uniformity.first_divergent(kernel)) is None:
+        return
+    statement, racing = found
+    _, name, b.position = b.meetings[id(statement)]
+    if racing:
+        hint = (
+            "a condition on the way here reads memory that the kernel may be writing at that "
+            "moment; keep the value in a shared array of its own, with a barrier between each "
+            "write and the reads before and after it"
+        )
+    else:
+        hint = (
+            "no branch, loop count, break, continue or return on the way here may depend on "
+            "local_id, global_id or another value that differs within a group; guard the other "
+            "statements with `if`, and leave this one outside"
+        )
+    raise Refusal(f"only some items of a group may reach this hal.{name}(), and all must", hint)

@@ -1,0 +1,226 @@
+"""Translates Python expressions, in Python's order of evaluation."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from halden.compiler import ir
+from halden.compiler.frontend import (
+    calls,
+    conversions,
+    flow,
+    fold,
+    library,
+    messages,
+    operators,
+    sequences,
+)
+from halden.compiler.frontend.captured import constant
+from halden.compiler.frontend.diagnostics import Refusal, unsupported
+from halden.compiler.frontend.scope import Scope
+from halden.compiler.frontend.values import (
+    NONE,
+    Array,
+    Conflict,
+    Either,
+    Method,
+    Partial,
+    Scalar,
+    Slice,
+    Static,
+    Tuple,
+    Value,
+    describe,
+    literal,
+    unexpected,
+    weak,
+)
+
+if TYPE_CHECKING:
+    from halden.compiler.frontend.statements import Translator
+
+_CONVERSIONS: dict[int, messages.Conversion] = {-1: "", 115: "s", 114: "r", 97: "a"}
+
+
+def translate(t: Translator, node: ast.expr) -> Value:
+    b = t.builder
+    match node:
+        case ast.Constant():
+            return constant(node.value)
+        case ast.Name():
+            return variable(t, node.id)
+        case ast.Attribute():
+            return _attribute(t, t.value(node.value), node.attr)
+        case ast.Subscript():
+            return sequences.subscript(b, t.value(node.value), t.value(node.slice))
+        case ast.Slice():
+            ends = (node.lower, node.upper, node.step)
+            return Slice(*(NONE if end is None else t.value(end) for end in ends))
+        case ast.Tuple():
+            return Tuple(items(t, node.elts))
+        case ast.BinOp() if type(node.op) in operators.BINARY:
+            ufunc = operators.BINARY[type(node.op)]
+            return operators.binary(b, ufunc, t.value(node.left), t.value(node.right))
+        case ast.UnaryOp(ast.Not()):
+            return weak(fold.negation(t.condition(node.operand)))
+        case ast.UnaryOp():
+            return operators.unary(b, operators.UNARY[type(node.op)], t.value(node.operand))
+        case ast.BoolOp():
+            return _short_circuit(t, isinstance(node.op, ast.And), node.values)
+        case ast.Compare():
+            return _comparisons(t, t.value(node.left), node.ops, node.comparators)
+        case ast.IfExp(test, body, orelse):
+            return flow.branch(b, t.condition(test), lambda: t.value(body), lambda: t.value(orelse))
+        case ast.NamedExpr():
+            t.assign(node.target, t.value(node.value))
+            return variable(t, node.target.id)
+        case ast.Call():
+            return calls.call(t, node)
+        case ast.Lambda():
+            return calls.closure(t, node)
+        case ast.JoinedStr():
+            return messages.concatenate(*map(t.value, node.values))
+        case ast.FormattedValue():
+            value = t.value(node.value)
+            spec = t.value(node.format_spec) if node.format_spec else Static("")
+            if not isinstance(spec, Static):
+                raise Refusal("a format specification must be known when the kernel is compiled")
+            conversion = _CONVERSIONS[node.conversion]
+            return messages.text(messages.formatted(value, conversion, spec.value))
+    raise unsupported(node)
+
+
+def condition(t: Translator, node: ast.expr) -> ir.Expr:
+    """The truth of an expression, whose operands then need no common form."""
+    b = t.builder
+    if not isinstance(node, ast.BoolOp):
+        return conversions.truth(b, t.value(node))
+    result = t.condition(node.values[0])
+    decided = Scalar(fold.const(isinstance(node.op, ast.Or), result.type))
+    for operand in node.values[1:]:
+        undecided = result if isinstance(node.op, ast.And) else fold.negation(result)
+
+        def following(operand: ast.expr = operand) -> Value:
+            return Scalar(t.condition(operand))
+
+        result = conversions.truth(b, flow.branch(b, undecided, following, lambda: decided))
+    return result
+
+
+def items(t: Translator, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:
+    found: list[Value] = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            found += sequences.items_of(t.builder, t.value(node.value))
+        else:
+            found.append(t.value(node))
+    operators.check_length(len(found))
+    return tuple(found)
+
+
+def variable(t: Translator, name: str) -> Value:
+    b = t.builder
+    scope: Scope | None = b.scope
+    while scope is not None and name not in scope.analysis.local:
+        scope = scope.enclosing
+    if scope is None:
+        return t.captures.variable(b.scope.function, name)
+    if scope.finished:
+        raise Refusal(
+            f"'{name}' belongs to a call of {scope.name}() that returned along several paths",
+            "pass it as an argument, or give that function one `return`",
+        )
+    value = scope.variables.get(name)
+    if value is None:
+        # A loop's first pass has not yet seen what a later round may have assigned.
+        if any(name in loop.carried for loop in scope.loops):
+            t.fail_unbound(name, fold.FALSE)
+        raise Refusal(f"'{name}' is read before it is assigned", "give it a value first")
+    if isinstance(value, Partial):
+        t.fail_unbound(name, value.bound)
+        value = value.value
+    if isinstance(value, Conflict):
+        raise Refusal(f"'{name}' is {describe(value)}", unexpected(value, "").hint)
+    return value
+
+
+def _short_circuit(t: Translator, is_and: bool, operands: Sequence[ast.expr]) -> Value:
+    b = t.builder
+    if len(operands) == 1:
+        return t.value(operands[0])
+    first = b.keep(t.value(operands[0]))
+    arms = [lambda: _short_circuit(t, is_and, operands[1:]), lambda: first]
+    return flow.branch(b, conversions.truth(b, first), *(arms if is_and else reversed(arms)))
+
+
+def _comparisons(
+    t: Translator, left: Value, ops: Sequence[ast.cmpop], operands: Sequence[ast.expr]
+) -> Value:
+    b = t.builder
+    node = operands[0]
+    if isinstance(node, ast.List | ast.Set) and isinstance(ops[0], ast.In | ast.NotIn):
+        right: Value = Tuple(items(t, node.elts))
+    else:
+        right = t.value(node)
+    if len(ops) == 1:
+        return _comparison(t, ops[0], left, right)
+    right = b.keep(right)
+    result = b.keep(_comparison(t, ops[0], left, right))
+    return flow.branch(
+        b,
+        conversions.truth(b, result),
+        lambda: _comparisons(t, right, ops[1:], operands[1:]),
+        lambda: result,
+    )
+
+
+def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Value:
+    b = t.builder
+    if type(op) in operators.COMPARISONS:
+        return operators.compare(b, operators.COMPARISONS[type(op)], left, right)
+    if isinstance(op, ast.Is | ast.IsNot):
+        holds = operators.identical(left, right)
+    elif isinstance(right, Tuple):
+        holds, left = fold.FALSE, b.keep(left)
+        for item in right.items:
+            equal = conversions.truth(b, operators.compare(b, "eq", left, item))
+            holds = b.bind(fold.binary("or", holds, equal))
+    else:
+        raise unexpected(right, "a tuple after `in`")
+    return weak(holds if isinstance(op, ast.Is | ast.In) else fold.negation(holds))
+
+
+def _attribute(t: Translator, owner: Value, name: str) -> Value:
+    b = t.builder
+    match owner, name:
+        case Static(), _:
+            return t.captures.attribute(owner, name)
+        case Tuple(), _ if name in owner.fields:
+            return owner.items[owner.fields.index(name)]
+        case Array(), "shape":
+            return Tuple(tuple(map(weak, owner.shape)))
+        case Array(), "size":
+            return weak(sequences.product(owner.shape))
+        case Array(), "ndim":
+            return literal(len(owner.shape))
+        case Array(), "dtype":
+            return Static(owner.memory.type.dtype)
+        case Array(), "itemsize":
+            return literal(owner.memory.type.size)
+        case Array(), "T":
+            shape, strides = owner.shape[::-1], owner.strides[::-1]
+            return Array(f"{owner.name}.T", owner.memory, owner.offset, shape, strides)
+        case Array(), _:
+            raise Refusal(
+                f"an array has no '{name}' in a kernel",
+                "it has shape, size, ndim, dtype, itemsize and T; loop over its elements",
+            )
+        case Scalar(weak=False), "dtype":
+            return Static(owner.type.dtype)
+        case Scalar() | Either(), _ if name in library.METHODS:
+            options = owner.options if isinstance(owner, Either) else (owner,)
+            if name.startswith("bit_") or not all(option.weak for option in options):
+                return Method(b.keep(owner), name)
+    raise Refusal(f"{describe(owner)} has no '{name}' in a kernel")

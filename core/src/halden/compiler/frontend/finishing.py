@@ -1,0 +1,182 @@
+"""Turns the builder's blocks into an `ir.Kernel`, without the assignments that nothing reads.
+
+Translation computes freely what may not be needed (tags, strides, float64 forms of float32
+values), so the features and accesses of a kernel are found only from what is left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from halden.compiler import ir, walk
+from halden.compiler.frontend import fold
+from halden.compiler.frontend.builder import Block, Branch, Builder, Repeat
+from halden.compiler.signature import KernelInfo, Parameter, Type
+from halden.records import Feature
+
+_ACCESSES = (ir.Load, ir.Store, ir.Atomic)
+_REPORTS = (ir.Check, ir.Print, ir.HostCall)
+
+
+def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
+    """`info` has the parameters' names and types, and gains all that depends on the body."""
+    body = _freeze(b.root)
+    sites: dict[int, int] = {}
+    body = _prune(body, _needed(body), sites)
+    body = _structure_continues(b, body)
+    statements = list(walk.statements(body))
+    accesses = [s for s in statements if isinstance(s, _ACCESSES)]
+    scratch = tuple(dict.fromkeys(s.memory for s in accesses if isinstance(s.memory, ir.Scratch)))
+    info = attrs.evolve(
+        info,
+        parameters=tuple(_parameters(b, info, accesses)),
+        sites=tuple(b.sites[site] for site in sites),
+        features=frozenset(_features(b, statements)),
+        shared_bytes=sum(-(-s.size * s.type.size // 8) * 8 for s in scratch if s.space == "shared"),
+        prints=any(isinstance(statement, ir.Print) for statement in statements),
+    )
+    return ir.Kernel(info, tuple(b.words), body, scratch)
+
+
+def _freeze(block: Block) -> ir.Block:
+    statements: list[ir.Statement] = []
+    pending = list(reversed(block.items))
+    while pending:
+        match item := pending.pop():
+            case Block():
+                pending += reversed(item.items)
+            case Branch():
+                statements.append(
+                    ir.If(item.condition, _freeze(item.then), _freeze(item.otherwise))
+                )
+            case Repeat(body, None):
+                statements.append(ir.Loop(_freeze(body)))
+            case Repeat(body, (counter, count)):
+                statements.append(ir.For(counter, count, _freeze(body)))
+            case _:
+                assert not isinstance(item, Repeat)
+                statements.append(item)
+    return tuple(statements)
+
+
+def _needed(body: ir.Block) -> set[object]:
+    """The variables that some effect depends on, and the `id` of each `If` that must stay."""
+    needs: dict[object, list[object]] = {}
+    pending: list[object] = []
+
+    def visit(block: ir.Block, guard: list[object]) -> None:
+        for statement in block:
+            uses = [*walk.leaves(*walk.expressions(statement)), *guard]
+            if isinstance(statement, ir.Assign | ir.Load):
+                needs.setdefault(statement.target, []).extend(uses)
+            elif isinstance(statement, ir.If):
+                needs[id(statement)] = uses
+            else:
+                pending.extend(uses)
+            for inner in walk.blocks(statement):
+                visit(inner, [id(statement)] if isinstance(statement, ir.If) else [])
+
+    visit(body, [])
+    needed: set[object] = set()
+    while pending:
+        if (each := pending.pop()) not in needed:
+            needed.add(each)
+            pending += needs.get(each, ())
+    return needed
+
+
+def _prune(block: ir.Block, needed: set[object], sites: dict[int, int]) -> ir.Block:
+    """Also numbers the sites that are left, in order."""
+    kept: list[ir.Statement] = []
+    for statement in block:
+        if isinstance(statement, ir.Assign | ir.Load) and statement.target not in needed:
+            continue
+        if isinstance(statement, ir.If) and id(statement) not in needed:
+            continue
+        if isinstance(statement, _REPORTS):
+            statement = attrs.evolve(statement, site=sites.setdefault(statement.site, len(sites)))
+        statement = walk.map_blocks(statement, lambda inner: _prune(inner, needed, sites))
+        if isinstance(statement, ir.If) and not statement.then:
+            statement = ir.If(fold.negation(statement.condition), statement.otherwise)
+        kept.append(statement)
+    return tuple(kept)
+
+
+def _structure_continues(b: Builder, block: ir.Block) -> ir.Block:
+    """Backends need every jump of a loop with a barrier to be uniform, and `continue` need not be."""
+
+    def visit(statement: ir.Statement) -> ir.Statement:
+        if not walk.contains([statement], ir.Barrier, ir.Subgroup):
+            return statement
+        statement = walk.map_blocks(statement, lambda inner: _structure_continues(b, inner))
+        if isinstance(statement, ir.For | ir.Loop) and any(map(_continues, statement.body)):
+            going = b.variable(Type.BOOL, "going")
+            body = ir.Assign(going, fold.TRUE), *_guard(statement.body, going)
+            return attrs.evolve(statement, body=body)
+        return statement
+
+    return tuple(map(visit, block))
+
+
+def _continues(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.If):
+        return any(map(_continues, statement.then + statement.otherwise))
+    return isinstance(statement, ir.Continue)
+
+
+def _guard(block: ir.Block, going: ir.Var) -> ir.Block:
+    """`block` with each `Continue` clearing `going`, which guards all that follows it."""
+    runs: list[list[ir.Statement]] = [[]]
+    for statement in block:
+        if not _continues(statement):
+            runs[-1].append(statement)
+            continue
+        cleared = ir.Assign(going, fold.FALSE)
+        guarded = walk.map_blocks(statement, lambda inner: _guard(inner, going))
+        runs[-1].append(cleared if isinstance(statement, ir.Continue) else guarded)
+        runs.append([])
+    return (*runs[0], *(ir.If(going, tuple(run)) for run in runs[1:] if run))
+
+
+def _parameters(
+    b: Builder, info: KernelInfo, accesses: Sequence[ir.Load | ir.Store | ir.Atomic]
+) -> Iterator[Parameter]:
+    used = {
+        (access.memory.address, type(access))
+        for access in accesses
+        if isinstance(access.memory, ir.Global)
+    }
+    for parameter, first in zip(info.parameters, info.first_words, strict=True):
+        word = b.words[first]
+        loads, stores, updates = ((word, kind) in used for kind in _ACCESSES)
+        yield attrs.evolve(
+            parameter, reads=loads or updates, writes=stores or updates, bounds=b.bounds.get(word)
+        )
+
+
+def _features(b: Builder, statements: Sequence[ir.Statement]) -> Iterator[Feature]:
+    if b.signature.group_size is not None:
+        yield Feature.GROUPS
+    roots = [expr for statement in statements for expr in walk.expressions(statement)]
+    used: list[ir.Expr] = [*roots, *(v for s in statements if (v := walk.target(s)))]
+    words = set(b.words)
+    for expr in walk.subexpressions(*roots):
+        if isinstance(expr, ir.Id) and expr.kind in ("lane", "subgroup_size"):
+            yield Feature.SUBGROUPS
+        # Any device can round a float argument's word to a narrower float.
+        if not (isinstance(expr, ir.Cast) and expr.type.is_float and expr.value in words):
+            used += walk.operands(expr)
+    types = {expr.type for expr in used}
+    if Type.F16 in types:
+        yield Feature.FLOAT16
+    if Type.F64 in types:
+        yield Feature.FLOAT64
+    for statement in statements:
+        if isinstance(statement, ir.Subgroup):
+            yield Feature.SUBGROUPS
+        elif isinstance(statement, ir.HostCall):
+            yield Feature.HOSTCALL
+        elif isinstance(statement, ir.Atomic) and statement.memory.type.bits == 64:
+            yield Feature.ATOMICS64

@@ -1,0 +1,172 @@
+"""Splitting the path being translated, and joining paths again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+
+from halden.compiler import ir
+from halden.compiler.frontend import fold, forms
+from halden.compiler.frontend.builder import Block, Branch, Builder, PathEnded, is_pure
+from halden.compiler.frontend.scope import Edge
+from halden.compiler.frontend.values import Either, Scalar, Value, tag_of, unexpected
+
+Arm = Callable[[], Value]
+
+
+def follow(b: Builder, block: Block, arm: Arm) -> Edge | None:
+    """Translates `arm` into `block`, with a copy of the variables. None if it jumps away."""
+    outer, position, variables = b.block, b.position, b.scope.variables
+    b.block, b.scope.variables = block, dict(variables)
+    try:
+        edge: Edge | None = b.edge(arm())
+    except PathEnded:
+        edge = None
+    b.block, b.position = outer, position
+    b.scope.variables = variables
+    return edge
+
+
+def join(
+    b: Builder, edges: Sequence[Edge], found: Sequence[Value | None], hint: str = ""
+) -> Value | None:
+    """The value that is `found[n]` after `edges[n]`."""
+    if all(value is found[0] for value in found):
+        return found[0]
+    form = forms.common([forms.form_of(value) for value in found])
+    columns = zip(*(forms.leaves(form, value) for value in found), strict=True)
+    exprs = []
+    for type, column in zip(forms.leaf_types(form), columns, strict=True):
+        first = column[0]
+        if first is not None and all(leaf == first for leaf in column):
+            exprs.append(first)
+            continue
+        variable = b.variable(type, hint)
+        for edge, leaf in zip(edges, column, strict=True):
+            edge.tail.items.append(ir.Assign(variable, leaf or fold.const(0, type)))
+        exprs.append(variable)
+    return forms.build(form, iter(exprs))
+
+
+def join_variables(b: Builder, edges: Sequence[Edge], names: Iterable[str]) -> dict[str, Value]:
+    joined = {
+        name: join(b, edges, [edge.variables.get(name) for edge in edges], name) for name in names
+    }
+    return {name: value for name, value in joined.items() if value is not None}
+
+
+def join_values(b: Builder, edges: Sequence[Edge], hint: str = "") -> Value:
+    value = join(b, edges, [edge.value for edge in edges], hint)
+    assert value is not None
+    return value
+
+
+def pick(b: Builder, condition: ir.Expr, first: Value, second: Value) -> Value:
+    """`first if condition else second`, for values that are both already computed."""
+    if isinstance(condition, ir.Const):
+        return first if condition.value else second
+    condition = b.bind(condition)
+    form = forms.common([forms.form_of(first), forms.form_of(second)])
+    pairs = zip(forms.leaves(form, first), forms.leaves(form, second), strict=True)
+    exprs = [
+        b.bind(fold.select(condition, x, y) if x and y else x or y or fold.const(0, type))
+        for type, (x, y) in zip(forms.leaf_types(form), pairs, strict=True)
+    ]
+    return forms.build_bound(form, iter(exprs))
+
+
+def branch(b: Builder, condition: ir.Expr, then: Arm, otherwise: Arm) -> Value:
+    """Translates an `if`, as a statement or an expression, and returns the arms' joined value."""
+    if isinstance(condition, ir.Const):
+        return then() if condition.value else otherwise()
+    scope = b.scope
+    returns = len(scope.returns)
+    blocks = Block(b.block), Block(b.block)
+    first, second = follow(b, blocks[0], then), follow(b, blocks[1], otherwise)
+    # Outside a loop, a helper's `return` is no jump: the code after it goes where it cannot reach.
+    must_skip = len(scope.returns) > returns and not scope.loops
+
+    if first and second:
+        names = {**first.variables, **second.variables}
+        same = all(first.variables.get(name) is second.variables.get(name) for name in names)
+        if same and not must_skip and is_pure(blocks):
+            b.block.items += blocks
+            return pick(b, condition, first.value, second.value)
+        b.emit(Branch(condition, *blocks))
+        scope.variables = join_variables(b, [first, second], names)
+        value = join_values(b, [first, second])
+        if must_skip:
+            skip_if_returned(b)
+        return value
+
+    survivor = first or second
+    if survivor is None:
+        b.emit(Branch(condition, *blocks))
+        raise PathEnded
+    if must_skip:
+        b.emit(Branch(condition, *blocks))
+        b.block = survivor.tail
+    elif first:
+        _leave_if(b, fold.negation(condition), blocks[1])
+        b.emit(blocks[0])
+    else:
+        _leave_if(b, condition, blocks[0])
+        b.emit(blocks[1])
+    scope.variables = survivor.variables
+    return survivor.value
+
+
+def _leave_if(b: Builder, condition: ir.Expr, exit: Block) -> None:
+    """A branch that only raises is a check, which passes can hoist and backends vectorise."""
+    last = exit.items[-1] if exit.items else None
+    if isinstance(last, ir.Check) and last.condition == fold.FALSE and is_pure(exit.items[:-1]):
+        b.block.items += exit.items[:-1]
+        b.emit(attrs.evolve(last, condition=fold.negation(condition)))
+    else:
+        b.emit(Branch(condition, exit, Block(b.block)))
+
+
+def skip_if_returned(b: Builder) -> None:
+    """Keeps the paths on which the current helper has returned from what is translated next."""
+    returned = b.scope.returned
+    assert returned is not None
+    inside = Block(b.block)
+    if b.scope.loops:
+        inside.items.append(ir.Break())
+        b.emit(Branch(returned, inside, Block(b.block)))
+    else:
+        b.emit(Branch(fold.negation(returned), inside, Block(b.block)))
+        b.block = inside
+
+
+def dispatch(b: Builder, operation: Callable[..., Value], *operands: Value) -> Value:
+    """`operation(*operands)`, translated once for each type that the operands may have."""
+    b.step()
+    either = next((operand for operand in operands if isinstance(operand, Either)), None)
+    if either is None:
+        return operation(*operands)
+    option, *others = either.options
+    rest = others[0] if len(others) == 1 else Either(either.tag, tuple(others))
+
+    def given(value: Value) -> Arm:
+        known = [value if operand is either else operand for operand in operands]
+        return lambda: dispatch(b, operation, *known)
+
+    taken = fold.compare("eq", either.tag, tag_of(option.kind))
+    return branch(b, taken, given(option), given(rest))
+
+
+def on_numbers(b: Builder, operation: Callable[..., Value], *operands: Value) -> Value:
+    """Like `dispatch`, for an operation that takes only scalars."""
+    for operand in operands:
+        if not isinstance(operand, Scalar | Either):
+            raise unexpected(operand, "a number")
+    return dispatch(b, operation, *operands)
+
+
+def as_expr(b: Builder, conversion: Callable[[Scalar], ir.Expr], value: Value) -> ir.Expr:
+    """A number, through a conversion that gives one type whatever the number's is."""
+    result = on_numbers(b, lambda scalar: Scalar(conversion(scalar)), value)
+    assert isinstance(result, Scalar)
+    return result.expr

@@ -1,0 +1,89 @@
+"""Generator expressions, which a kernel has only as the argument of a reduction.
+
+Each is rewritten as the nested function that it stands for.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+
+from halden.compiler.frontend import liveness
+from halden.compiler.frontend.diagnostics import Refusal
+from halden.compiler.frontend.values import Static, Value
+
+#: What comes before the loops, inside them, and after them.
+_PATTERNS: dict[Callable[..., object], tuple[str, str, str]] = {
+    sum: ("RESULT = 0", "RESULT = RESULT + ITEM", "return RESULT"),
+    tuple: ("RESULT = ()", "RESULT = (*RESULT, ITEM)", "return RESULT"),
+    any: ("", "if ITEM: return True", "return False"),
+    all: ("", "if not ITEM: return False", "return True"),
+    **dict.fromkeys(
+        (min, max),
+        (
+            "SEEN = False",
+            "NEXT = ITEM; RESULT = REDUCE(RESULT, NEXT) if SEEN else NEXT; SEEN = True",
+            "if not SEEN: raise EMPTY('the sequence is empty')\nreturn RESULT",
+        ),
+    ),
+}
+#: The parameter that holds the outermost iterable, named as Python names it.
+ITERABLE = ".0"
+
+
+class UnrolledFor(ast.For):
+    """A loop that builds a tuple, and so must have a constant length."""
+
+
+class _Fill(ast.NodeTransformer):
+    def __init__(self, holes: dict[str, ast.expr]) -> None:
+        self.holes = holes
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        # No identifier starts with a dot, so the pattern's variables hide none of the user's.
+        return self.holes.get(node.id) or ast.copy_location(ast.Name(f".{node.id}", node.ctx), node)
+
+
+def reduction(callee: Value, node: ast.Call) -> tuple[ast.FunctionDef, ast.expr] | None:
+    """If this call reduces a generator: a function that gives its result, and that one's argument."""
+    if len(node.args) != 1 or node.keywords or not isinstance(node.args[0], ast.GeneratorExp):
+        return None
+    for function in _PATTERNS:
+        if isinstance(callee, Static) and callee.value is function:
+            return _rewrite(function, node.args[0]), node.args[0].generators[0].iter
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _rewrite(function: Callable[..., object], node: ast.GeneratorExp) -> ast.FunctionDef:
+    parts = liveness.own_nodes(ast.iter_child_nodes(node))
+    if any(isinstance(part, ast.NamedExpr) for part in parts):
+        raise Refusal("a generator expression cannot use := in a kernel", "write a `for` loop")
+
+    def parse(text: str) -> list[ast.stmt]:
+        tree = ast.parse(text)
+        for part in ast.walk(tree):
+            ast.copy_location(part, node)
+        return tree.body
+
+    constants = {"REDUCE": function, "EMPTY": ValueError}
+    holes: dict[str, ast.expr] = {
+        name: ast.copy_location(ast.Constant(value), node)  # type: ignore[arg-type]
+        for name, value in constants.items()
+    }
+    fill = _Fill({"ITEM": node.elt, **holes})
+    before, body, after = ([fill.visit(s) for s in parse(text)] for text in _PATTERNS[function])
+    for clause in reversed(node.generators):
+        for test in reversed(clause.ifs):
+            body = [ast.copy_location(ast.If(test, body, []), test)]
+        iterable = clause.iter
+        if clause is node.generators[0]:
+            iterable = ast.copy_location(ast.Name(ITERABLE, ast.Load()), iterable)
+        loop = UnrolledFor if function is tuple else ast.For
+        body = [ast.copy_location(loop(clause.target, iterable, body, [], None), node)]
+    definition = parse("def f(iterable): pass")[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.name, definition.body = "<genexpr>", before + body + after
+    definition.args.args[0].arg = ITERABLE
+    return definition

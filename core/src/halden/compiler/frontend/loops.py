@@ -1,0 +1,204 @@
+"""Translates loops.
+
+A variable that a loop carries needs one form at the loop's top, which depends on the body, which
+depends on that form. So the body is translated again until the forms settle: once or twice for
+nearly every loop.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+
+from halden.compiler import ir
+from halden.compiler.frontend import flow, fold, forms, liveness, sequences
+from halden.compiler.frontend.builder import Block, Builder, PathEnded, Repeat
+from halden.compiler.frontend.forms import Form
+from halden.compiler.frontend.generators import UnrolledFor
+from halden.compiler.frontend.scope import Edge, LoopExits
+from halden.compiler.frontend.values import NONE, Iterator, Value
+
+if TYPE_CHECKING:
+    from halden.compiler.frontend.statements import Translator
+
+#: Until then each pass starts afresh, so that types which only an earlier guess had drop out.
+#: After it forms only grow, so they must settle.
+_FRESH_PASSES = 6
+
+
+@attrs.frozen
+class _Carried:
+    """The variables that hold the leaves of one carried name."""
+
+    form: Form
+    leaves: tuple[ir.Var, ...]
+
+    def value(self) -> Value | None:
+        return forms.build(self.form, iter(self.leaves))
+
+
+def leave(b: Builder, jump: ir.Break | ir.Continue) -> None:
+    exits = b.scope.loops[-1]
+    (exits.breaks if isinstance(jump, ir.Break) else exits.continues).append(b.edge())
+    b.emit(jump)
+    raise PathEnded
+
+
+def for_loop(t: Translator, node: ast.For) -> None:
+    b = t.builder
+    iterable = t.value(node.iter)
+    with t.at(node.iter):
+        source = sequences.iterator(b, iterable)
+        count = sequences.constant_length(source) if _unrolls(node, source) else None
+    if count is not None:
+        for number in range(count):
+            t.assign(node.target, source.item(fold.index(number)))
+            t.block(node.body)
+        t.block(node.orelse)
+        return
+
+    counter = b.variable(sequences.ZERO.type, "round")
+
+    def body() -> Value:
+        # The copy may outlive the loop, which the counter may not.
+        t.assign(node.target, source.item(b.copy(counter, ast.unparse(node.target))))
+        t.block(node.body)
+        return NONE
+
+    names = b.scope.analysis.loops[node]
+    returns = len(b.scope.returns)
+    # A `For` has no place for what happens when it runs out, so every exit uses the top's leaves.
+    block, carried, exits = _settle(b, names, names.at_top | names.after, body, breaks_too=True)
+    completed = _track_completion(b, node, exits.breaks)
+    b.emit(Repeat(block, (counter, source.count)))
+    b.scope.variables = _at_top(b.scope.variables, names, carried)
+    _finish(t, node, returns, completed)
+
+
+def _unrolls(loop: ast.For, source: Iterator) -> bool:
+    """A loop over a tuple is unrolled, since its items may be of any kind, unless it jumps."""
+    if isinstance(loop, UnrolledFor) or source.count == sequences.ZERO:
+        return True
+    statements = list(loop.body)
+    for node in statements:
+        if isinstance(node, ast.Break | ast.Continue):
+            return False
+        if isinstance(node, ast.If):
+            statements += node.body
+        if isinstance(node, ast.If | ast.For | ast.While):
+            statements += node.orelse
+    return source.mixed and isinstance(source.count, ir.Const)
+
+
+def while_loop(t: Translator, node: ast.While) -> None:
+    b = t.builder
+    exhausted: list[Edge] = []
+
+    def stop() -> Value:
+        exhausted.append(b.edge())
+        b.emit(ir.Break())
+        raise PathEnded
+
+    def body() -> Value:
+        exhausted.clear()
+        flow.branch(b, t.condition(node.test), lambda: NONE, stop)
+        t.block(node.body)
+        return NONE
+
+    names = b.scope.analysis.loops[node]
+    returns = len(b.scope.returns)
+    block, _, exits = _settle(b, names, names.at_top, body, breaks_too=False)
+    completed = _track_completion(b, node, exits.breaks) if exhausted else fold.FALSE
+    b.emit(Repeat(block, None))
+    edges = exhausted + exits.breaks
+    if not edges:
+        if len(b.scope.returns) > returns and b.scope.loops:
+            b.emit(ir.Break())
+        raise PathEnded
+    unchanged = _at_top(b.scope.variables, names, {})
+    b.scope.variables = unchanged | flow.join_variables(b, edges, sorted(names.after))
+    _finish(t, node, returns, completed)
+
+
+def _track_completion(b: Builder, node: ast.For | ast.While, breaks: list[Edge]) -> ir.Expr:
+    """Whether the loop's `else` is to run."""
+    if not node.orelse or not breaks:
+        return fold.TRUE
+    completed = b.copy(fold.TRUE, "completed")
+    for edge in breaks:
+        edge.tail.items.append(ir.Assign(completed, fold.FALSE))
+    return completed
+
+
+def _finish(t: Translator, node: ast.For | ast.While, returns: int, completed: ir.Expr) -> None:
+    if len(t.builder.scope.returns) > returns:
+        flow.skip_if_returned(t.builder)
+    if node.orelse:
+        t.if_else(completed, node.orelse, [])
+
+
+def _at_top(
+    before: Mapping[str, Value], names: liveness.LoopNames, carried: Mapping[str, _Carried]
+) -> dict[str, Value]:
+    variables = {name: value for name, value in before.items() if name not in names.assigned}
+    return variables | {name: value for name, c in carried.items() if (value := c.value())}
+
+
+def _settle(
+    b: Builder,
+    names: liveness.LoopNames,
+    live: liveness.Names,
+    body: Callable[[], Value],
+    breaks_too: bool,
+) -> tuple[Block, dict[str, _Carried], LoopExits]:
+    """Translates a loop's body, and emits the assignments that enter the loop."""
+    scope, before = b.scope, b.scope.variables
+    returns = len(scope.returns)
+    entry = {name: forms.form_of(before.get(name)) for name in sorted(live)}
+    guess = entry
+    for passes in itertools.count(1):
+        carried = {
+            name: _Carried(form, tuple(b.variable(type, name) for type in forms.leaf_types(form)))
+            for name, form in guess.items()
+        }
+        block, exits = Block(b.block), LoopExits(live)
+        del scope.returns[returns:]
+        scope.loops.append(exits)
+        scope.variables = _at_top(before, names, carried)
+        last = flow.follow(b, block, body)
+        scope.loops.pop()
+        scope.variables = before
+        edges = exits.continues + ([last] if last else []) + (exits.breaks if breaks_too else [])
+        start = entry if passes < _FRESH_PASSES else guess
+        settled = {
+            name: forms.common([form, *(forms.form_of(e.variables.get(name)) for e in edges)])
+            for name, form in start.items()
+        }
+        if settled == guess:
+            break
+        guess = settled
+    for edge in (b.edge(), *edges):
+        _carry(b, edge, carried)
+    return block, carried, exits
+
+
+def _carry(b: Builder, edge: Edge, carried: Mapping[str, _Carried]) -> None:
+    """Assigns all leaves at once: one's new value may be another's old one."""
+    targets = {leaf for each in carried.values() for leaf in each.leaves}
+    assignments = []
+    for name, each in carried.items():
+        exprs = forms.leaves(each.form, edge.variables.get(name))
+        for target, leaf in zip(each.leaves, exprs, strict=True):
+            expr = leaf or fold.const(0, target.type)
+            if expr == target:
+                continue
+            if expr in targets or not isinstance(expr, ir.Var | ir.Const):
+                saved = b.variable(target.type, name)
+                edge.tail.items.append(ir.Assign(saved, expr))
+                expr = saved
+            assignments.append(ir.Assign(target, expr))
+    edge.tail.items += assignments
