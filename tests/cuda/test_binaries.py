@@ -56,7 +56,8 @@ def test_iree_kernels_give_their_group_size_and_alignment(iree_ptx, n):
 def test_ptx_directives_are_read_and_comments_are_not():
     text = PTX_HEAD + (
         b'.file 1 "a{b.cu" /* .entry hidden() { */\n'
-        b".entry first(.param .u64 .ptr.global.align 8 p) // .maxntid 7\n.reqntid 0x10, 010 { ret; }"
+        b".entry first(.param .u64 .ptr.global.align 8 p) // .maxntid 7\n"
+        b".reqntid 0x10, 010 { ret; }"
         b".entry second { ret; }"
     )
     assert binaries.inspect(b"// note\n" + text, HOPPER) == {

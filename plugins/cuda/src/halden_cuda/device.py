@@ -25,6 +25,8 @@ from halden_cuda.target import Target
 from halden_cuda.vendor import CudaVendor
 
 _DLPACK_CUDA = 2
+#: A kernel that can fail tells the rest of its group through shared memory.
+_RESERVED_SHARED_BYTES = 16
 _FEATURES = frozenset({
     Feature.FLOAT16, Feature.FLOAT64, Feature.GROUPS, Feature.SUBGROUPS, Feature.ATOMICS64,
     Feature.HOSTCALL, Feature.TIMERS, Feature.NATIVE_STREAMS,
@@ -64,7 +66,7 @@ def describe(ordinal: int) -> DeviceInfo:
             max_group_items=get("MAX_THREADS_PER_BLOCK"),
             max_group_size=triple("MAX_BLOCK_DIM"),
             max_grid=triple("MAX_GRID_DIM"),
-            shared_memory=get("MAX_SHARED_MEMORY_PER_BLOCK"),
+            shared_memory=get("MAX_SHARED_MEMORY_PER_BLOCK") - _RESERVED_SHARED_BYTES,
             subgroup_size=get("WARP_SIZE"),
             compute_units=get("MULTIPROCESSOR_COUNT"),
             max_binding=memory,

@@ -10,9 +10,6 @@ from halden.backend.streams import generate
 #: These limits are the same on every GPU that NVRTC compiles for.
 GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535))
 
-#: Functions for which CUDA's documented error is within halden's bound.
-NATIVE_MATH: frozenset[str] = frozenset()
-
 # cuda_fp16.h is not in NVRTC's wheel.
 _PRELUDE = """
 static __device__ __forceinline__ f32 half_to_float(u16 bits) {
@@ -39,4 +36,5 @@ DIALECT = codegen.Dialect(
 
 
 def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
-    return generate(kernel, GRID, DIALECT, NATIVE_MATH)
+    # NVRTC has the whole math library built in, and its errors are within halden's bounds.
+    return generate(kernel, GRID, DIALECT, ir.LIBRARY_MATH)
