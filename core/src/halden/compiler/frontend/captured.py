@@ -17,7 +17,7 @@ from halden.compiler.translation import Assumption
 
 _FIXED_MODULES = ("halden", "math", "numpy", "builtins", "operator")
 _IMMUTABLE = (np.dtype, np.finfo, np.iinfo, str)
-_NAMES = {type.value for type in Type}
+_NAMES = {scalar_type.value for scalar_type in Type}
 
 
 def constant(value: object, name: str = "") -> Value:

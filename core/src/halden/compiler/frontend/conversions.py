@@ -23,7 +23,7 @@ from halden.compiler.frontend.values import (
 )
 from halden.compiler.signature import Type
 
-_NAMES = ", ".join(type.value for type in Type)
+_NAMES = ", ".join(scalar_type.value for scalar_type in Type)
 
 
 def cast(b: Builder, expr: ir.Expr, type: Type) -> ir.Expr:

@@ -75,16 +75,16 @@ def _scratch(space: Literal["shared", "local"], limit: int) -> Handler:
         what = f"the shape of a {space} array"
         given = shape.items if isinstance(shape, Tuple) else (shape,)
         extents = tuple(conversions.constant_integer(b, extent, what) for extent in given)
-        type = conversions.dtype(dtype)
+        scalar_type = conversions.dtype(dtype)
         if len(extents) > MAX_RANK or any(extent < 1 for extent in extents):
             raise Refusal(f"{what} is {extents}, but must be at most {MAX_RANK} positive extents")
         size = math.prod(extents)
-        if size * type.size > limit:
+        if size * scalar_type.size > limit:
             raise Refusal(
-                f"this {space} array has {size * type.size:,} bytes, but the limit is {limit:,}",
+                f"this {space} array has {size * scalar_type.size:,} bytes; the limit is {limit:,}",
                 "pass a device array as working space",
             )
-        memory = ir.Scratch(b.name(space), type, size, space)
+        memory = ir.Scratch(b.name(space), scalar_type, size, space)
         axes = tuple(map(fold.index, extents))
         return Array(f"<{space}>", memory, sequences.ZERO, axes, sequences.dense_strides(b, axes))
 
@@ -101,19 +101,23 @@ def _atomic(
     b: Builder, op: ir.AtomicOp, array: Value, index: Value, value: Value, expected: Value | None
 ) -> Value:
     place = sequences.element(b, array, index)
-    memory, type = place.memory, place.memory.type
-    if type.bits < 32:
+    memory, scalar_type = place.memory, place.memory.type
+    if scalar_type.bits < 32:
         raise Refusal(
-            f"atomics take 32 and 64-bit elements, but '{place.name}' holds {type.value}",
+            f"atomics take 32 and 64-bit elements, but '{place.name}' holds {scalar_type.value}",
             "use an array of int32, uint32 or float32",
         )
-    if type.is_float and op in ("and", "or", "xor"):
-        raise Refusal(f"hal.atomic_{op} takes integers, but '{place.name}' holds {type.value}")
+    if scalar_type.is_float and op in ("and", "or", "xor"):
+        raise Refusal(
+            f"hal.atomic_{op} takes integers, but '{place.name}' holds {scalar_type.value}"
+        )
     if isinstance(memory, ir.Scratch) and memory.space == "local":
         raise Refusal("no other work item sees a local array", "update it without an atomic")
-    old = None if expected is None else conversions.construct(b, expected, type, storing=True)
-    new = conversions.construct(b, value, type, storing=True)
-    target = b.variable(type, "old")
+    old = (
+        None if expected is None else conversions.construct(b, expected, scalar_type, storing=True)
+    )
+    new = conversions.construct(b, value, scalar_type, storing=True)
+    target = b.variable(scalar_type, "old")
     b.emit(ir.Atomic(target, op, memory, place.offset, new, old))
     return Scalar(target)
 
@@ -180,12 +184,14 @@ def _hostcall(b: Builder, /, function: Value, *args: Value, returns: Value = NON
         raise unexpected(function, "a Python function")
     if len(args) > MAX_HOSTCALL_ARGUMENTS:
         raise Refusal(f"a host call takes {MAX_HOSTCALL_ARGUMENTS} arguments, not {len(args)}")
-    type = None if is_none(returns) else conversions.dtype(returns)
+    scalar_type = None if is_none(returns) else conversions.dtype(returns)
     number = status.host_function_number(function.value)
 
     def call(*scalars: Scalar) -> Value:
-        target = None if type is None else b.variable(type, "reply")
-        site = b.site(types=[scalar.kind for scalar in scalars], function=number, result=type)
+        target = None if scalar_type is None else b.variable(scalar_type, "reply")
+        site = b.site(
+            types=[scalar.kind for scalar in scalars], function=number, result=scalar_type
+        )
         b.emit(ir.HostCall(target, site, tuple(scalar.expr for scalar in scalars)))
         return NONE if target is None else Scalar(target)
 

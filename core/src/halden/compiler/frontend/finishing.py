@@ -105,7 +105,7 @@ def _prune(block: ir.Block, needed: set[object], sites: dict[int, int]) -> ir.Bl
 
 
 def _structure_continues(b: Builder, block: ir.Block) -> ir.Block:
-    """Backends need every jump of a loop with a barrier to be uniform, and `continue` need not be."""
+    """Backends need each jump of a loop with a barrier to be uniform; a `continue` may not be."""
 
     def visit(statement: ir.Statement) -> ir.Statement:
         if not walk.contains([statement], ir.Barrier, ir.Subgroup):

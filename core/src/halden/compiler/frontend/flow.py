@@ -37,14 +37,14 @@ def join(
     form = forms.common([forms.form_of(value) for value in found])
     columns = zip(*(forms.leaves(form, value) for value in found), strict=True)
     exprs = []
-    for type, column in zip(forms.leaf_types(form), columns, strict=True):
+    for scalar_type, column in zip(forms.leaf_types(form), columns, strict=True):
         first = column[0]
         if first is not None and all(leaf == first for leaf in column):
             exprs.append(first)
             continue
-        variable = b.variable(type, hint)
+        variable = b.variable(scalar_type, hint)
         for edge, leaf in zip(edges, column, strict=True):
-            edge.tail.items.append(ir.Assign(variable, leaf or fold.const(0, type)))
+            edge.tail.items.append(ir.Assign(variable, leaf or fold.const(0, scalar_type)))
         exprs.append(variable)
     return forms.build(form, iter(exprs))
 
@@ -70,8 +70,8 @@ def pick(b: Builder, condition: ir.Expr, first: Value, second: Value) -> Value:
     form = forms.common([forms.form_of(first), forms.form_of(second)])
     pairs = zip(forms.leaves(form, first), forms.leaves(form, second), strict=True)
     exprs = [
-        b.bind(fold.select(condition, x, y) if x and y else x or y or fold.const(0, type))
-        for type, (x, y) in zip(forms.leaf_types(form), pairs, strict=True)
+        b.bind(fold.select(condition, x, y) if x and y else x or y or fold.const(0, scalar_type))
+        for scalar_type, (x, y) in zip(forms.leaf_types(form), pairs, strict=True)
     ]
     return forms.build_bound(form, iter(exprs))
 

@@ -111,21 +111,24 @@ def unary(op: ir.UnaryOp, value: ir.Expr) -> ir.Expr:
 
 
 def binary(op: ir.BinaryOp, left: ir.Expr, right: ir.Expr | float) -> ir.Expr:
-    type = left.type
+    scalar_type = left.type
     if isinstance(right, int | float):
-        right = const(right, type)
+        right = const(right, scalar_type)
     if isinstance(left, ir.Const) and isinstance(right, ir.Const):
-        if not type.is_float:
-            return const(_BINARY[op](left.value, right.value), type)
+        if not scalar_type.is_float:
+            return const(_BINARY[op](left.value, right.value), scalar_type)
         function = operator.truediv if op == "div" else _BINARY[op]
         with np.errstate(all="ignore"):
-            return const(function(type.dtype.type(left.value), type.dtype.type(right.value)), type)
-    if type.is_float:
+            return const(
+                function(scalar_type.dtype.type(left.value), scalar_type.dtype.type(right.value)),
+                scalar_type,
+            )
+    if scalar_type.is_float:
         return ir.Binary(op, left, right)
     if isinstance(left, ir.Const) and op in ("add", "mul", "and", "or"):
         left, right = right, left
     if isinstance(right, ir.Const):
-        if type is Type.BOOL and op in ("and", "or"):
+        if scalar_type is Type.BOOL and op in ("and", "or"):
             return left if right.value == (op == "and") else right
         if right.value == _RIGHT_IDENTITY.get(op):
             return left
@@ -162,16 +165,16 @@ def call(name: str, *args: ir.Expr) -> ir.Expr:
     values = [arg.value for arg in args if isinstance(arg, ir.Const)]
     if len(values) < len(args) or name == "fma":
         return ir.Math(name, args)
-    type = args[0].type
+    scalar_type = args[0].type
     if name in _NOT_IN_NUMPY:
         try:
-            return const(_NOT_IN_NUMPY[name](*values), type)
+            return const(_NOT_IN_NUMPY[name](*values), scalar_type)
         except (ValueError, OverflowError):
             return ir.Math(name, args)
     function = getattr(np, _NUMPY_NAMES.get(name, name))
-    scalar = type.dtype.type if name == "nextafter" else np.float64
+    scalar = scalar_type.dtype.type if name == "nextafter" else np.float64
     with np.errstate(all="ignore"):
-        return const(function(*map(scalar, values)), type)
+        return const(function(*map(scalar, values)), scalar_type)
 
 
 def is_nan(value: ir.Expr) -> ir.Expr:

@@ -71,7 +71,7 @@ class Counting:
 
 
 @attrs.frozen(eq=False)
-class Fixed:
+class Fixed:  # noqa: PLW1641
     """A value without leaves, which must be the same on every path."""
 
     value: Value
@@ -160,7 +160,7 @@ def _adopt(form: Form) -> Form:
 
 
 def _describe(form: Form) -> str:
-    value = build(form, (fold.const(0, type) for type in leaf_types(form)))
+    value = build(form, (fold.const(0, scalar_type) for scalar_type in leaf_types(form)))
     return "unbound" if value is None else values.describe(value)
 
 
@@ -169,7 +169,7 @@ def leaf_types(form: Form) -> list[Type]:
         case Number():
             return [Type.I32] * (len(form.kinds) > 1) + form.leaf_types()
         case Items():
-            return [type for item in form.forms for type in leaf_types(item)]
+            return [scalar_type for item in form.forms for scalar_type in leaf_types(item)]
         case View():
             return [Type.I64] * (1 + 2 * form.ndim)
         case Counting():
@@ -216,11 +216,11 @@ def _number_leaves(form: Number, tag: ir.Expr, options: tuple[Scalar, ...]) -> L
             assert adopter is not None
             kind = adopter
             new_tag = fold.select(taken, tag_of(kind), new_tag)
-        type = form.storage(kind)
-        expr = fold.cast(option.expr, type)
-        stored[type] = fold.select(taken, expr, stored.get(type, expr))
+        scalar_type = form.storage(kind)
+        expr = fold.cast(option.expr, scalar_type)
+        stored[scalar_type] = fold.select(taken, expr, stored.get(scalar_type, expr))
     result: Leaves = [new_tag] if len(kinds) > 1 else []
-    return result + [stored.get(type) for type in form.leaf_types()]
+    return result + [stored.get(scalar_type) for scalar_type in form.leaf_types()]
 
 
 def build(form: Form, exprs: Iterator[ir.Expr]) -> Value | None:
@@ -237,7 +237,7 @@ def build_bound(form: Form, exprs: Iterator[ir.Expr]) -> Value:
     match form:
         case Number():
             tag = next(exprs) if len(form.kinds) > 1 else None
-            stored = {type: next(exprs) for type in form.leaf_types()}
+            stored = {scalar_type: next(exprs) for scalar_type in form.leaf_types()}
             options = tuple(
                 Scalar(fold.cast(stored[form.storage(kind)], kind.type), kind.weak, fits)
                 for kind, fits in form.kinds

@@ -46,7 +46,7 @@ class _Fill(ast.NodeTransformer):
 
 
 def reduction(callee: Value, node: ast.Call) -> tuple[ast.FunctionDef, ast.expr] | None:
-    """If this call reduces a generator: a function that gives its result, and that one's argument."""
+    """If this call reduces a generator: a function that gives the result, and its argument."""
     if len(node.args) != 1 or node.keywords or not isinstance(node.args[0], ast.GeneratorExp):
         return None
     for function in _PATTERNS:

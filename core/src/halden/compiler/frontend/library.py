@@ -239,8 +239,10 @@ def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
     chosen = conversions.truth(b, condition)
 
     def choose(*options: Scalar) -> Value:
-        type = ufuncs.result_type([option.kind for option in options])
-        return Scalar(fold.select(chosen, *(conversions.promote(b, o, type) for o in options)))
+        scalar_type = ufuncs.result_type([option.kind for option in options])
+        return Scalar(
+            fold.select(chosen, *(conversions.promote(b, o, scalar_type) for o in options))
+        )
 
     return flow.on_numbers(b, choose, x, y)
 
@@ -250,8 +252,8 @@ def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
 
     def clip(value: Scalar, *bounds: Scalar) -> Value:
         value = Scalar(value.expr)
-        type = ufuncs.result_type([value.kind, *(bound.kind for bound in bounds)])
-        result = conversions.widen(conversions.promote(b, value, type))
+        scalar_type = ufuncs.result_type([value.kind, *(bound.kind for bound in bounds)])
+        result = conversions.widen(conversions.promote(b, value, scalar_type))
         for (ufunc, _), bound in zip(limits, bounds, strict=True):
             if bound.weak and bound.type is Type.I64 and value.type.is_integer:
                 # NumPy ignores a Python int bound that no value of the type can pass.
@@ -260,9 +262,9 @@ def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
                     bound = weak(fold.binary("max", bound.expr, least))
                 elif most < 1 << 63:
                     bound = weak(fold.binary("min", bound.expr, most))
-            limit = conversions.widen(conversions.promote(b, bound, type))
+            limit = conversions.widen(conversions.promote(b, bound, scalar_type))
             result = ufuncs.OPERATIONS[ufunc](b, result, limit)
-        return Scalar(fold.cast(result, type))
+        return Scalar(fold.cast(result, scalar_type))
 
     return flow.on_numbers(b, clip, a, *(bound for _, bound in limits))
 
@@ -288,15 +290,19 @@ def _type_info(function: Callable[[Any], object]) -> Handler:
 
 
 def _view(b: Builder, value: Scalar, /, dtype: Value) -> Value:
-    type = conversions.dtype(dtype)
-    if type.size != value.type.size or Type.BOOL in (type, value.type):
-        raise Refusal(f"{value.type.value} cannot be viewed as {type.value}", "use the same width")
-    return Scalar(fold.bitcast(value.expr, type))
+    scalar_type = conversions.dtype(dtype)
+    if scalar_type.size != value.type.size or Type.BOOL in (scalar_type, value.type):
+        raise Refusal(
+            f"{value.type.value} cannot be viewed as {scalar_type.value}", "use the same width"
+        )
+    return Scalar(fold.bitcast(value.expr, scalar_type))
 
 
 def _item(b: Builder, value: Scalar, /) -> Value:
-    type = Type.F64 if value.type.is_float else Type.I64 if value.type.is_integer else Type.BOOL
-    return weak(fold.cast(value.expr, type))
+    scalar_type = (
+        Type.F64 if value.type.is_float else Type.I64 if value.type.is_integer else Type.BOOL
+    )
+    return weak(fold.cast(value.expr, scalar_type))
 
 
 def _bit_count(b: Builder, value: Scalar, /) -> Value:
@@ -378,7 +384,7 @@ FUNCTIONS: dict[object, Handler] = {
     math.radians: _like(np.radians),
     math.trunc: _to_int(),
     **{ufunc: _ufunc(ufunc) for ufunc in (*ufuncs.OPERATIONS, *ufuncs.COMPARISONS)},
-    **{type.dtype.type: _constructor(type) for type in Type},
+    **{scalar_type.dtype.type: _constructor(scalar_type) for scalar_type in Type},
     np.around: _numpy_round,
     np.clip: _clip,
     np.dtype: lambda b, dtype, /: Static(conversions.dtype(dtype).dtype),

@@ -162,7 +162,9 @@ def _settle(
     guess = entry
     for passes in itertools.count(1):
         carried = {
-            name: _Carried(form, tuple(b.variable(type, name) for type in forms.leaf_types(form)))
+            name: _Carried(
+                form, tuple(b.variable(scalar_type, name) for scalar_type in forms.leaf_types(form))
+            )
             for name, form in guess.items()
         }
         block, exits = Block(b.block), LoopExits(live)

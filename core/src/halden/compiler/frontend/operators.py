@@ -134,17 +134,17 @@ def _on_python_numbers(b: Builder, ufunc: np.ufunc, left: Scalar, right: Scalar)
     if x.type.is_float or y.type.is_float:
         if ufunc in _BITWISE or ufunc in _SHIFTS:
             raise Refusal("bitwise operators take integers, but an operand is a Python float")
-        type = Type.F64
+        scalar_type = Type.F64
     elif ufunc is np.true_divide:
         b.check(fold.cast(y, Type.BOOL), ZeroDivisionError, "division by zero")
-        type = Type.F64
+        scalar_type = Type.F64
     elif ufunc is np.power and isinstance(y, ir.Const) and y.value < 0:
-        type = Type.F64
+        scalar_type = Type.F64
     elif ufunc in _BITWISE and x.type is y.type:
-        type = x.type
+        scalar_type = x.type
     else:
-        type = Type.I64
-    x, y = fold.cast(x, type), fold.cast(y, type)
+        scalar_type = Type.I64
+    x, y = fold.cast(x, scalar_type), fold.cast(y, scalar_type)
     if ufunc in _SHIFTS:
         b.check(fold.compare("ge", y, 0), ValueError, "negative shift count")
     return weak(ufuncs.OPERATIONS[ufunc](b, x, y))

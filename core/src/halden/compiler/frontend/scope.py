@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -39,7 +39,7 @@ class Scope:
     node: Definition
     source: Source
     #: The live function whose globals and cells are seen, also by functions nested in it.
-    function: FunctionType
+    function: Any
     analysis: Variables
     #: The values on the path being translated. Each branch works on its own copy.
     variables: dict[str, Value]

@@ -61,7 +61,7 @@ def capture(function: Callable[..., Any]) -> None:
     if not isinstance(function, FunctionType):
         return
     texts = list(_stored_texts(function))
-    if not os.path.isfile(function.__code__.co_filename):
+    if not _is_file(function.__code__.co_filename):
         texts += _strings_of_callers(function.__code__.co_name)
     _snapshots[function] = texts
 
@@ -78,7 +78,7 @@ def find(function: FunctionType, kernel: FunctionType) -> Source:
         if source := _match(function, "".join(pieces)):
             return source
     name, file = code.co_name, code.co_filename
-    if os.path.isfile(file):
+    if _is_file(file):
         raise Refusal(
             f"the text of {name}() in {file} is not that of the running function",
             "if the file was edited, reload its module or restart Python; a function whose "
@@ -89,6 +89,11 @@ def find(function: FunctionType, kernel: FunctionType) -> Source:
         "define it in a file or a notebook cell; for generated code, put the text in "
         "linecache.cache under the file name given to compile()",
     )
+
+
+def _is_file(name: str) -> bool:
+    # Unlike `Path.is_file`, this takes any text that `compile` was given as a name.
+    return os.path.isfile(name)  # noqa: PTH113
 
 
 def _candidates(function: FunctionType, kernel: FunctionType) -> Iterator[_Text]:
@@ -113,7 +118,7 @@ def _stored_texts(function: FunctionType) -> Iterator[_Text]:
         linecache.checkcache(code.co_filename)
         current = linecache.getlines(code.co_filename, function.__globals__)
         # Python 3.13 keeps the text of `-c` and of the prompt by code object.
-        by_code = getattr(linecache, "_getlines_from_code", lambda code: [])(code)
+        by_code: _Text = getattr(linecache, "_getlines_from_code", lambda code: [])(code)
         yield from filter(None, (current, None if cached is current else cached, by_code))
 
 

@@ -35,8 +35,8 @@ def apply(b: Builder, ufunc: np.ufunc, *operands: Scalar) -> Scalar:
     if ufunc is np.nextafter and output is Type.F16:
         raise Refusal("np.nextafter takes float32 or float64 in a kernel, not float16")
     exprs = [
-        conversions.widen(conversions.promote(b, value, type))
-        for value, type in zip(operands, inputs, strict=True)
+        conversions.widen(conversions.promote(b, value, scalar_type))
+        for value, scalar_type in zip(operands, inputs, strict=True)
     ]
     return Scalar(fold.cast(OPERATIONS[ufunc](b, *exprs), output))
 
@@ -66,19 +66,26 @@ def result_type(kinds: Sequence[ScalarType]) -> Type:
 def compare(b: Builder, op: ir.CompareOp, left: Scalar, right: Scalar) -> ir.Expr:
     """Integers compare by value, whatever their types."""
     if left.type.is_float or right.type.is_float:
-        type = result_type([left.kind, right.kind])
-        x, y = (conversions.widen(conversions.promote(b, value, type)) for value in (left, right))
-        if type is Type.F64:
+        scalar_type = result_type([left.kind, right.kind])
+        x, y = (
+            conversions.widen(conversions.promote(b, value, scalar_type)) for value in (left, right)
+        )
+        if scalar_type is Type.F64:
             narrow_x, narrow_y = conversions.as_float32(b, x), conversions.as_float32(b, y)
             x, y = (narrow_x, narrow_y) if narrow_x and narrow_y else (x, y)
         return fold.compare(op, x, y)
-    for type in (left.type, right.type, Type.I32, Type.I64, Type.U64):
-        holds = all(type in value.fits or fold.holds(type, value.type) for value in (left, right))
-        weakly = any(value.weak and value.type is type for value in (left, right))
-        if holds and (type is not Type.BOOL or op in ("eq", "ne")):
-            if weakly and type is Type.I64 and right.type in left.fits:
-                type = right.type
-            return fold.compare(op, fold.cast(left.expr, type), fold.cast(right.expr, type))
+    for scalar_type in (left.type, right.type, Type.I32, Type.I64, Type.U64):
+        holds = all(
+            scalar_type in value.fits or fold.holds(scalar_type, value.type)
+            for value in (left, right)
+        )
+        weakly = any(value.weak and value.type is scalar_type for value in (left, right))
+        if holds and (scalar_type is not Type.BOOL or op in ("eq", "ne")):
+            if weakly and scalar_type is Type.I64 and right.type in left.fits:
+                scalar_type = right.type
+            return fold.compare(
+                op, fold.cast(left.expr, scalar_type), fold.cast(right.expr, scalar_type)
+            )
     # One is a uint64, and the other may be negative.
     x, y = b.bind(left.expr), b.bind(right.expr)
     signed, if_negative = (x, (-1, 0)) if left.type.is_signed else (y, (0, -1))

@@ -22,7 +22,7 @@ def first_divergent(kernel: ir.Kernel) -> tuple[ir.Statement, bool] | None:
     if not walk.contains(kernel.body, ir.Barrier, ir.Subgroup):
         return None
     found = _Uniformity(kernel, _racing_loads(kernel.body)).run()
-    return found and (found, _Uniformity(kernel, set()).run() is None)
+    return None if found is None else (found, _Uniformity(kernel, set()).run() is None)
 
 
 def _racing_loads(body: ir.Block) -> set[int]:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from halden.compiler.frontend.scope import Scope
     from halden.compiler.frontend.source import Definition
 
-INTEGERS = frozenset(type for type in Type if type.is_integer)
-FLOATS = frozenset(type for type in Type if type.is_float)
+INTEGERS = frozenset(scalar_type for scalar_type in Type if scalar_type.is_integer)
+FLOATS = frozenset(scalar_type for scalar_type in Type if scalar_type.is_float)
 
 
 @attrs.frozen
@@ -189,14 +189,14 @@ def _magnitude(number: ir.Const) -> tuple[bool, bool]:
 
 def literal(value: bool | int | float) -> Scalar | Static:
     if isinstance(value, bool):
-        type = Type.BOOL
+        scalar_type = Type.BOOL
     elif isinstance(value, float):
-        type = Type.F64
+        scalar_type = Type.F64
     elif -(1 << 63) <= value < 1 << 63:
-        type = Type.I64
+        scalar_type = Type.I64
     else:
         return Static(value)
-    return attrs.evolve(weak(ir.Const(value, type)), literal=True)
+    return attrs.evolve(weak(ir.Const(value, scalar_type)), literal=True)
 
 
 def is_big(value: Value) -> bool:
