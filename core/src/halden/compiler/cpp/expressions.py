@@ -142,7 +142,7 @@ class Expressions:
         if place.kind == "lane":
             return f"(u64)({self.thread()} % {dialect.subgroup_size}u)"
         template = {"local": dialect.local_id, "group": dialect.group_id}[place.kind]
-        return f"(u64)(u32)({template.format(axis='xyz'[place.axis])})"
+        return f"(u64)({template.format(axis='xyz'[place.axis])})"
 
     def thread(self) -> str:
         """The thread's flat index in its group, as a u32."""
@@ -185,6 +185,8 @@ class Expressions:
             left = f"({true_type(kind)}){self.text(expr.left)}"
             return f"({held})({left} {symbol} {self.number(expr.right)})"
         left, right = self.text(expr.left), self.text(expr.right)
+        if kind is Type.BOOL:
+            return f"(bool)({left} {symbol} {right})"
         if kind.bits < 32:
             # Left alone, the operands would become signed ints.
             return f"({held})((u32){left} {symbol} (u32){right})"
@@ -207,7 +209,7 @@ class Expressions:
                 f"{self._truncation(Type.F64 if source is Type.F64 else Type.F32, kind)}({number})"
             )
         if source.is_integer and kind.is_integer and kind.bits <= source.bits:
-            number = self.text(value)
+            return f"{f'({held_as(kind)})' if kind.bits < source.bits else ''}{self.text(value)}"
         return f"({held_as(kind)}){number}"
 
     def _truncation(self, source: Type, kind: Type) -> str:

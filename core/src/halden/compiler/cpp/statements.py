@@ -41,6 +41,7 @@ class Statements:
         self._text, self._number = self.expressions.text, self.expressions.number
         self._names = walk.Names(kernel)
         self._declared: set[ir.Var] = set()
+        self._arrays: dict[ir.Memory, str] = {}
         self._depth = 1
 
     def write(self) -> None:
@@ -49,6 +50,17 @@ class Statements:
         for position, word in enumerate(kernel.words):
             if word in used:
                 self._line(f"const {held_as(word.type)} {name(word)} = words.w{position};")
+        memories = (getattr(each, "memory", None) for each in walk.statements(kernel.body))
+        for memory in dict.fromkeys(memories):
+            if (
+                isinstance(memory, ir.Global)
+                and memory.address in kernel.words
+                and not memory.system
+            ):
+                element = f"any_{stored_as(memory.type)}"
+                pointer = f"{name(memory.address)}_{memory.type.name.lower()}s"
+                self._line(f"{element}* const {pointer} = {self._pointer(memory, element)};")
+                self._arrays[memory] = pointer
         for array in kernel.scratch:
             space = f"{self._dialect.shared} " if array.space == "shared" else ""
             declaration = f"{stored_as(array.type)} {name(array)}[{max(array.size, 1)}]"
@@ -132,6 +144,8 @@ class Statements:
         )
 
     def _element(self, memory: ir.Memory, offset: ir.Expr) -> str:
+        if memory in self._arrays:
+            return f"{self._arrays[memory]}[{self._number(offset)}]"
         element = stored_as(memory.type)
         if isinstance(memory, ir.Global):
             element = f"volatile {element}" if memory.system else f"any_{element}"

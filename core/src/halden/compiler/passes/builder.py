@@ -88,6 +88,10 @@ class Builder:
             total = self._linear(op, total, self.number(-constant if op == "sub" else constant))
         return total
 
+    def product(self, x: Value, y: Value) -> Value:
+        """The atom that stands for the product of two atoms."""
+        return self._emit("mul", Type.I64, (x, y) if x.serial < y.serial else (y, x))
+
     def _scaled(self, atom: Value, factor: int) -> Value:
         if factor == 1:
             return atom
@@ -128,6 +132,21 @@ class Builder:
             facts.add(facts.exact(value.args[1]) - atom - 1)
             if value.op == "mod" or facts.at_least(value.args[0], 0):
                 facts.add(atom)
+        elif (quotient := self.as_quotient(value)) and (divisor := quotient[1].constant):
+            remainder = facts.exact(quotient[0]) - atom * divisor
+            facts.add(remainder)
+            facts.add(-remainder + (divisor - 1))
+
+    def as_quotient(self, value: Value) -> tuple[Value, Value] | None:
+        """The `a` and positive `b` for which an int64 is `a // b`."""
+        if value.op == "shr" and (shift := value.args[1].constant) is not None and shift < 63:
+            return value.args[0], self.number(1 << shift)
+        floors = value.op == "floordiv" or (
+            value.op == "div" and self.facts.at_least(value.args[0], 0)
+        )
+        if floors and self.facts.at_least(value.args[1], 1):
+            return value.args[0], value.args[1]
+        return None
 
     def _simplified(self, op: str, kind: Type, args: tuple[Value, ...]) -> Value | None:
         a = args[0]
@@ -267,10 +286,7 @@ class Builder:
             return None
         form = (a * b.constant).plus(Linear(b.terms), a.constant)
         for x, y in itertools.product(a.terms, b.terms):
-            pair = (x, y) if x.serial < y.serial else (y, x)
-            form = form.plus(
-                Linear.atom(self._emit("mul", Type.I64, pair)), a.terms[x] * b.terms[y]
-            )
+            form = form.plus(Linear.atom(self.product(x, y)), a.terms[x] * b.terms[y])
         return form
 
 

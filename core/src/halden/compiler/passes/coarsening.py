@@ -49,6 +49,26 @@ def _work(block: ir.Block) -> float:
     return total
 
 
+def _loads(block: ir.Block) -> list[ir.Load]:
+    return [statement for statement in walk.statements(block) if isinstance(statement, ir.Load)]
+
+
+def may_share_loads(body: ir.Block) -> bool:
+    """Whether some array is read more than once."""
+    loads = _loads(body)
+    return len({load.memory for load in loads}) < len(loads)
+
+
+def shares_loads(body: ir.Block, interleaved: ir.Block, row: ir.Id, items: int) -> bool:
+    """Whether items in adjacent rows read each other's elements, as those of a stencil do."""
+    moving: set[ir.Expr | None] = {row}
+    for statement in walk.statements(body):
+        if not moving.isdisjoint(walk.leaves(*walk.expressions(statement))):
+            moving.add(walk.target(statement))
+    apart = sum(items if load.target in moving else 1 for load in _loads(body))
+    return len(_loads(interleaved)) < apart
+
+
 def interleave(
     kernel: ir.Kernel, body: ir.Block, places: Sequence[Sequence[ir.Expr]], names: walk.Names
 ) -> ir.Block:

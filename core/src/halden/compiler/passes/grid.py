@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 import attrs
 
 from halden.compiler import ir, walk
 from halden.compiler.passes import coarsening, control, failures
-from halden.compiler.passes.hoisting import ID_LIMIT
+from halden.compiler.passes.dead_code import remove_dead_code
+from halden.compiler.passes.hoisting import ID_LIMIT, Guard
 from halden.compiler.passes.inputs import Input, Inputs, launch_shape
 from halden.compiler.passes.lowering import Lowering
 from halden.compiler.passes.plan import GROUP_SHIFT, THREAD_SHIFT, Plan
@@ -146,41 +146,44 @@ class _Items:
         ranges = dict(zip(self._ids, zip(self._first, self._last, strict=True), strict=True))
         guard, fast = lowering.hoist(self._inputs, ranges)
         items = coarsening.items_per_thread(self._kernel, fast, self._target.item_bytes)
+        steps: Sequence[ir.Expr] = [i64(self._threads)] if self._rank == 1 else self._steps
+        body = None
+        if items > 1 and self._rank > 1 and coarsening.may_share_loads(fast):
+            down = [i64(int(axis == self._rank - 2)) for axis in range(self._rank)]
+            column = self._attempt(guard, fast, down, items)
+            if coarsening.shares_loads(fast, column, self._ids[-2], items):
+                steps, body = down, column
         size = [self._threads, 1, 1]
         plan = Plan(
             rank=self._rank,
             group_size=size,
             max_grid=_max_grid(self._target, size),
             items=items,
-            columns=items > 1 and self._rank > 1 and self._rows_share_loads(fast),
+            columns=body is not None,
         )
+        body = body or self._attempt(guard, fast, steps, items)
+        if guard or items > 1:
+            body += self._one_by_one(steps, items)
         extra = _extra_words(lowering, plan)
-        steps = self._chosen_steps(plan)
-        last = self._place(steps, i64(items - 1))
+        return plan, extra, lowering.finish(remove_dead_code((*self._locate(plan, extra), *body)))
 
+    def _attempt(
+        self, guard: Guard, fast: ir.Block, steps: Sequence[ir.Expr], items: int
+    ) -> ir.Block:
+        """Runs the thread's items and returns, or does nothing if they need the checked path."""
+        last = self._place(steps, i64(items - 1))
         safe = self._names.fresh(Type.BOOL, "safe")
         test = [
             *map(ir.Assign, self._last, last),
             ir.Assign(safe, all_of([self._inside(last), *guard.conditions])),
         ]
-        if items > 1:
-            places = [self._place(steps, i64(k)) for k in range(items)]
-            together = coarsening.interleave(self._kernel, fast, places, self._names)
-            attempt = [ir.If(negation(safe), (ir.Break(),)), *together, ir.Return()]
-            body = lowering.simplify([*test, *control.once(attempt)], self._inputs)
-        else:
+        if items == 1:
             only = (*self._one_item(fast, self._first, shared_thread=False), ir.Return())
-            body = (*lowering.simplify(test, self._inputs, [safe]), ir.If(safe, only))
-        if guard or items > 1:
-            body += self._one_by_one(steps, items)
-        return plan, extra, lowering.finish([*self._locate(plan, extra), *body])
-
-    def _chosen_steps(self, plan: Plan) -> list[ir.Expr]:
-        if self._rank == 1:
-            return [i64(self._threads)]
-        if plan.columns or plan.items == 1:
-            return [i64(int(axis == self._rank - 2)) for axis in range(self._rank)]
-        return list(self._steps)
+            return *self._lowering.simplify(test, self._inputs, [safe]), ir.If(safe, only)
+        places = [self._place(steps, i64(k)) for k in range(items)]
+        together = coarsening.interleave(self._kernel, fast, places, self._names)
+        attempt = control.once([ir.If(negation(safe), (ir.Break(),)), *together, ir.Return()])
+        return self._lowering.simplify([*test, *attempt], self._inputs)
 
     def _place(self, steps: Sequence[ir.Expr], item: ir.Expr) -> list[ir.Expr]:
         return [add(first, mul(step, item)) for first, step in zip(self._first, steps, strict=True)]
@@ -188,21 +191,6 @@ class _Items:
     def _inside(self, place: Sequence[ir.Expr]) -> ir.Expr:
         shape = launch_shape(self._kernel)
         return all_of([compare("lt", at, extent) for at, extent in zip(place, shape, strict=True)])
-
-    def _rows_share_loads(self, fast: ir.Block) -> bool:
-        """Whether two items load less in all if they are in adjacent rows, as in a stencil."""
-        loads = Counter(each.memory for each in walk.statements(fast) if isinstance(each, ir.Load))
-        if max(loads.values(), default=0) < 2:
-            return False
-
-        def count_loads(distance: ir.Expr) -> int:
-            steps = [distance if axis == self._rank - 2 else i64(0) for axis in range(self._rank)]
-            places = [self._place(steps, i64(k)) for k in (0, 1)]
-            pair = control.once(coarsening.interleave(self._kernel, fast, places, self._names))
-            pair = self._lowering.simplify(pair, self._inputs)
-            return sum(isinstance(each, ir.Load) for each in walk.statements(pair))
-
-        return count_loads(i64(1)) < count_loads(self._steps[0])
 
     def _one_item(self, body: ir.Block, place: Sequence[ir.Expr], shared_thread: bool) -> ir.Block:
         body = walk.substitute(body, dict(zip(self._ids, place, strict=True)))

@@ -24,6 +24,7 @@ from halden.compiler.signature import Type
 
 #: The fast path takes ids and sizes below this, which leaves room to add and scale them.
 ID_LIMIT = 1 << 56
+_TERM_LIMIT = 1 << 59
 _FACTOR_LIMIT = 1 << 31
 #: A test of an id against a constant up to this is taken for the near edge, not the far one.
 _EDGE = 32
@@ -126,6 +127,11 @@ class Region:
             if not self.is_fixed(a) and self._assume_exact(b):
                 self._assume(Linear.of(b) - 1)
         return None
+
+    def keep_exact(self, value: Value) -> None:
+        """Tries to keep the sum behind an int64 from wrapping."""
+        self._steps = _MAX_STEPS
+        self._assume_exact(value)
 
     def require(self, condition: Value, holds: bool = True, depth: int = CONDITION_DEPTH) -> None:
         """Tries to make the condition of a check hold throughout."""
@@ -276,13 +282,17 @@ class Region:
 
     def _make_computable(self, need: Linear) -> bool:
         """Limits the size of the atoms, if need be, until `need` can be tested in int64."""
-        for limit in (ID_LIMIT, _FACTOR_LIMIT, None):
-            if self._facts.form_span(need)[0] >= 0 or self._test(need, self._facts.form_span):
-                return True
-            for atom in need.terms if limit else ():
-                self._demand(-Linear.atom(atom) + (limit or 0))
-                self._demand(Linear.atom(atom) + (limit or 0))
-        return False
+
+        def is_computable() -> bool:
+            span = self._facts.form_span
+            return span(need)[0] >= 0 or self._test(need, span) is not None
+
+        if not is_computable() and all(abs(f) <= _FACTOR_LIMIT for f in need.terms.values()):
+            for atom, factor in need.terms.items():
+                limit = _TERM_LIMIT // abs(factor)
+                self._demand(-Linear.atom(atom) + limit)
+                self._demand(Linear.atom(atom) + limit)
+        return is_computable()
 
     def _test(self, need: Linear, span: Callable[[Linear], Span]) -> _Test | None:
         """A way to test `need >= 0` in which nothing overflows."""

@@ -279,6 +279,7 @@ class Simplifier:
             variable = self.builder.names.fresh(Type.I64, loop.counter.name)
             counter = self.builder.leaf("counter", variable, (0, most - 1))
             self._facts.add(self._facts.exact(count) - Linear.atom(counter) - 1, limit=True)
+            self._limit_steps(counter, count)
             self._scope.set(loop.counter, counter)
             counters.append(variable)
 
@@ -301,6 +302,27 @@ class Simplifier:
                 result = ir.If(safe.expr, (fast,), (copy(None, False),))
         self.builder.out.append(result or copy(self._region, self._split_loops))
         self._merge(carried)
+
+    def _limit_steps(self, counter: Value, count: Value) -> None:
+        """If `count` is `distance // step + 1`, as for a `range`, the steps stay within that."""
+        rounds = Linear.of(count)
+        if rounds.constant != 1 or list(rounds.terms.values()) != [1]:
+            return
+        if (quotient := self.builder.as_quotient(*rounds.terms)) is None:
+            return
+        if self._region:
+            for value in quotient:
+                self._region.keep_exact(value)
+        distance, step = map(self._facts.exact, quotient)
+        covered = Linear.atom(counter) * step.constant
+        if step.terms:
+            (size, factor), *others = step.terms.items()
+            if others or step.constant or factor < 0:
+                return
+            product = Linear.atom(self.builder.product(size, counter))
+            self._facts.add(product)
+            covered = product * factor
+        self._facts.add(distance - covered, limit=True)
 
     def _body(
         self, body: ir.Block, carried: Mapping[ir.Var, Span | None], start: Callable[[], None]
