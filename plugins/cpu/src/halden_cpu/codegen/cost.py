@@ -10,6 +10,9 @@ _LIBRARY_MATH = 600
 _ACCESS = 100
 _ATOMIC = 5000
 _LIMIT = 2**50
+#: What a vector with checks and a mask costs, beyond its work.
+_CHECKED_VECTOR = 3000
+_LIGHT_ITEM = 1200
 
 
 def item_cost(block: ir.Block) -> int | None:
@@ -33,6 +36,12 @@ def item_cost(block: ir.Block) -> int | None:
             case ir.Atomic() | ir.Print() | ir.Subgroup():
                 total += _ATOMIC
     return min(total, _LIMIT)
+
+
+def scalar_tail(block: ir.Block) -> int:
+    """How many items are quicker one by one than as a checked vector. Short rows depend on it."""
+    cost = item_cost(block)
+    return 0 if cost is None or cost > _LIGHT_ITEM else _CHECKED_VECTOR // max(cost, 1)
 
 
 def _operation_cost(expr: ir.Expr) -> int:

@@ -8,7 +8,7 @@ from halden_cpu.codegen.builder import Builder
 from halden_cpu.codegen.cost import item_cost
 from halden_cpu.codegen.frame import PARAMETERS
 from halden_cpu.codegen.groups import emit_groups, group_lanes
-from halden_cpu.codegen.rows import emit_rows
+from halden_cpu.codegen.rows import METADATA, emit_rows
 from halden_cpu.codegen.vectors import Vectors
 from halden_cpu.native.layout import KERNEL_ENTRY, MAX_FRAME_BYTES
 from halden_cpu.targets import Target
@@ -49,4 +49,4 @@ def generate(kernel: ir.Kernel, target: Target) -> tuple[str, dict[str, int]]:
         "multiple": lanes if info.group_size is None else 1,
         "frame_bytes": out.frame_bytes,
     }
-    return "\n".join([function, *out.declarations.values(), ""]), notes
+    return "\n".join([function, *out.declarations.values(), METADATA, ""]), notes

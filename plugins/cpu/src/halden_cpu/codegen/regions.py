@@ -5,7 +5,7 @@ Between them are *regions*, each a `For` over the group's vectors of items.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter
 from functools import partial
 
 from halden.backend import Type, ir
@@ -31,13 +31,17 @@ def _leaves_loop(statement: ir.Statement) -> bool:
     return isinstance(statement, ir.Break | ir.Continue)
 
 
+def _count_assignments(block: ir.Block) -> Counter[ir.Var]:
+    return Counter(filter(None, map(walk.target, walk.statements(block))))
+
+
 def _is_joint(statement: ir.Statement) -> bool:
     """Whether the statement belongs to the skeleton, given that its block does."""
     return _synchronises((statement,)) or _leaves_loop(statement)
 
 
 def _group_variables(body: ir.Block) -> set[ir.Var]:
-    """Those that the skeleton can assign once for the whole group, since no item's id affects them."""
+    """Those that the skeleton can assign once for the group, since no item's id affects them."""
     outer: list[ir.Assign] = []
     per_item: set[ir.Var | ir.Id] = {ir.Id("local", axis) for axis in range(3)}
 
@@ -83,6 +87,7 @@ class Skeleton:
             ids |= {ir.Id("subgroup_size", axis): _int(SUBGROUP_SIZE) for axis in range(3)}
             body = walk.substitute(body, ids)
         body = separate_arms(self._join_tails(body), self._names)
+        self._assignments = _count_assignments(body)
         self._group_variables = _group_variables(body)
         start = ir.Store(self._returned, _int(0), ir.Const(False, Type.BOOL))
         self.body = self._recompute((start, *self._split(body, last=True)))
@@ -102,7 +107,7 @@ class Skeleton:
 
     def crossing(self, block: ir.Block | None = None) -> set[ir.Var]:
         """The variables that a region assigns, and another or the skeleton uses."""
-        users: defaultdict[ir.Var, int] = defaultdict(int)
+        users: Counter[ir.Var] = Counter()
         assigned: set[ir.Var] = set()
         for part in self.parts(block):
             inside = list(walk.statements((part,))) if self.is_region(part) else [part]
@@ -139,7 +144,9 @@ class Skeleton:
                 pending = [after]
             elif isinstance(statement, ir.Assign) and statement.target in self._group_variables:
                 # It moves ahead of the pending statements, which must still see the old value.
-                if statement.target in walk.reads(pending):
+                if self._assignments[statement.target] > 1 and statement.target in walk.reads(
+                    pending
+                ):
                     old = self._names.fresh(statement.target.type, statement.target.name)
                     result.append(ir.Assign(old, statement.target))
                     pending = list(walk.substitute(pending, {statement.target: old}))
@@ -213,10 +220,7 @@ class Skeleton:
 
     def _recompute(self, body: ir.Block) -> ir.Block:
         """Replaces variables that cross regions with their definitions, where those are cheap."""
-        assignments: defaultdict[ir.Var, int] = defaultdict(int)
-        for statement in walk.statements(body):
-            if (target := walk.target(statement)) is not None:
-                assignments[target] += 1
+        assignments = _count_assignments(body)
         definitions: dict[ir.Expr, ir.Expr] = {}
         for statement in walk.statements(body):
             if isinstance(statement, ir.Assign) and assignments[statement.target] == 1:

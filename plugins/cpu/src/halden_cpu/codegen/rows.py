@@ -2,27 +2,22 @@
 
 from halden.backend import Type, codegen, ir
 from halden.backend.codegen import walk
+from halden_cpu.codegen.cost import scalar_tail
 from halden_cpu.codegen.divergence import Divergence, separate_arms
 from halden_cpu.codegen.frame import load_words, unravel
 from halden_cpu.codegen.statements import Emitter
 from halden_cpu.codegen.vectors import Value, Vectors
 from halden_cpu.targets import Target
 
+ROLLED_LOOP = "!0"
+METADATA = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
+
 
 def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
-    """Whole vectors inside a row's proven span run without checks or masks; the rest with both."""
-    out, lanes = vectors.out, vectors.lanes
+    out = vectors.out
     rows = codegen.split_rows(kernel)
     inputs = load_words(rows.kernel, out)
     *outer, width = (inputs[word].text for word in rows.kernel.words[1 : 1 + kernel.info.rank])
-    column_id, stride = ir.Id("global", len(outer)), int(lanes > 1)
-
-    def emitter(setup: ir.Block, body: ir.Block) -> tuple[Emitter, ir.Block]:
-        names = walk.Names(ir.Kernel(kernel.info, rows.kernel.words, setup + body))
-        body = separate_arms(body, names)
-        facts = Divergence(setup + body, {column_id: stride}, lanes)
-        return Emitter(vectors, target, setup + body, facts, inputs), body
-
     first_row = out.value(f"udiv i64 %begin, {width}") if outer else "0"
     last_row = out.value(f"udiv i64 {out.value('sub i64 %end, 1')}, {width}") if outer else "0"
     with out.count(first_row, out.value(f"add i64 {last_row}, 1")) as row:
@@ -32,39 +27,91 @@ def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
         begin, end = (out.value(f"sub i64 {each}, {origin}") for each in ("%begin", "%end"))
         begin = out.call("i64", "llvm.smax.i64", ("i64", begin), ("i64", "0"))
         end = out.call("i64", "llvm.smin.i64", ("i64", end), ("i64", width))
+        _Row(rows, vectors, target, inputs).emit(begin, end, scalar_tail(kernel.body))
 
-        fast, fast_body = emitter(rows.setup, rows.fast)
-        for statement in rows.setup:
-            fast.statement(statement)
+
+class _Row:
+    """Columns in the row's proven span run with no check and no mask, and the others with both."""
+
+    def __init__(
+        self,
+        rows: codegen.Rows,
+        vectors: Vectors,
+        target: Target,
+        inputs: dict[ir.Var | ir.Id, Value],
+    ) -> None:
+        self._rows = rows
+        self._vectors = vectors
+        self._out = vectors.out
+        self._target = target
+        self._inputs = inputs
+        self._id = ir.Id("global", rows.kernel.info.rank - 1)
+        #: The cell of the first column that has not run.
+        self._column = self._out.alloca("i64", 8)
+
+    def _version(
+        self, vectors: Vectors, setup: ir.Block, body: ir.Block
+    ) -> tuple[Emitter, ir.Block]:
+        """Emits the setup, and gives an emitter for the body, and the body as it knows it."""
+        kernel = self._rows.kernel
+        body = separate_arms(body, walk.Names(ir.Kernel(kernel.info, kernel.words, setup + body)))
+        facts = Divergence(setup + body, {self._id: int(vectors.lanes > 1)}, vectors.lanes)
+        emitter = Emitter(vectors, self._target, setup + body, facts, self._inputs)
+        for statement in setup:
+            emitter.statement(statement)
+        return emitter, body
+
+    def _take_vector(self, emitter: Emitter) -> str:
+        """Gives the emitter the next columns, and returns the one after them."""
+        out, lanes = self._out, emitter.vectors.lanes
+        column = out.value(f"load i64, ptr {self._column}")
+        following = out.value(f"add nuw nsw i64 {column}, {lanes}")
+        out.emit(f"store i64 {following}, ptr {self._column}")
+        emitter.values[self._id] = Value(column, Type.I64, int(lanes > 1))
+        return following
+
+    def _run_until(self, emitter: Emitter, body: ir.Block, last: str, then: str) -> None:
+        """Runs whole vectors, at least one, while they start no later than `last`."""
+        out, head = self._out, self._out.label("fast")
+        out.start(head)
+        following = self._take_vector(emitter)
+        emitter.run(body, None)
+        more = out.value(f"icmp sle i64 {following}, {last}")
+        # A tail is short, so unrolling it would only slow its start.
+        rolled = "" if emitter.vectors is self._vectors else f", !llvm.loop {ROLLED_LOOP}"
+        out.end(f"br i1 {more}, label %{head}, label %{then}{rolled}")
+
+    def emit(self, begin: str, end: str, tail: int) -> None:
+        """Up to `tail` proven columns at the end, too few for a vector, run one by one."""
+        out, vectors, rows = self._out, self._vectors, self._rows
+        fast, fast_body = self._version(vectors, rows.setup, rows.fast)
         start, stop = fast.evaluate(rows.start).text, fast.evaluate(rows.stop).text
         stop = out.call("i64", "llvm.smin.i64", ("i64", stop), ("i64", end))
-        last_fast = out.value(f"sub i64 {stop}, {lanes}")
+        last_fast = out.value(f"sub i64 {stop}, {vectors.lanes}")
+        choose, partial, checked, done = map(out.label, ("vector", "partial", "checked", "row"))
 
-        cell = out.alloca("i64", 8)
-        choose, quick, careful, done = map(out.label, ("vector", "fast", "checked", "row"))
-
-        def next_vector(side: Emitter) -> tuple[Value, str]:
-            column = out.value(f"load i64, ptr {cell}")
-            following = out.value(f"add nuw nsw i64 {column}, {lanes}")
-            out.emit(f"store i64 {following}, ptr {cell}")
-            side.values[column_id] = Value(column, Type.I64, stride)
-            return side.values[column_id], following
-
-        out.emit(f"store i64 {begin}, ptr {cell}")
+        out.emit(f"store i64 {begin}, ptr {self._column}")
         out.start(choose)
-        column = out.value(f"load i64, ptr {cell}")
+        column = out.value(f"load i64, ptr {self._column}")
         out.require(out.value(f"icmp slt i64 {column}, {end}"), done)
-        out.require(out.value(f"icmp sge i64 {column}, {start}"), careful)
-        out.require(out.value(f"icmp sle i64 {column}, {last_fast}"), careful)
+        out.require(out.value(f"icmp sge i64 {column}, {start}"), checked)
+        out.require(out.value(f"icmp sle i64 {column}, {last_fast}"), partial)
+        self._run_until(fast, fast_body, last_fast, choose)
 
-        out.start(quick)
-        _, following = next_vector(fast)
-        fast.run(fast_body, None)
-        out.branch(out.value(f"icmp sle i64 {following}, {last_fast}"), quick, choose, likely=True)
+        out.start(partial)
+        if tail and vectors.lanes > 1:
+            out.require(out.value(f"icmp eq i64 {stop}, {end}"), checked)
+            remaining = out.value(f"sub i64 {end}, {column}")
+            out.require(out.value(f"icmp sle i64 {remaining}, {tail}"), checked)
+            scalar, scalar_body = self._version(Vectors(out, 1), rows.setup, rows.fast)
+            self._run_until(scalar, scalar_body, out.value(f"sub i64 {end}, 1"), done)
 
-        out.start(careful)
-        checked, checked_body = emitter((), rows.kernel.body)
-        columns, _ = next_vector(checked)
-        checked.run(checked_body, vectors.below(columns, Value(end, Type.I64)) if stride else None)
+        out.start(checked)
+        careful, body = self._version(vectors, (), rows.kernel.body)
+        self._take_vector(careful)
+        mask = None
+        if vectors.lanes > 1:
+            mask = vectors.below(careful.values[self._id], Value(end, Type.I64))
+        careful.run(body, mask)
         out.jump(choose)
         out.start(done)
