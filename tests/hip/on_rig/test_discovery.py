@@ -33,7 +33,7 @@ def test_devices_describe_themselves():
         ("hip:1", "Simulated gfx1100", "gfx1100", 32),
     ]
     limits = hal.device("hip:1").limits
-    assert (limits.memory, limits.shared_memory, limits.max_group_items) == (8 << 30, 65536, 1024)
+    assert (limits.memory, limits.shared_memory, limits.max_group_items) == (8 << 30, 65520, 1024)
 
 
 def test_importing_the_plugin_loads_nothing_of_amds(run_child):

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import halden as hal
+from halden.backend import Fill
+from halden_hip.device import describe
 
 MIB = 1 << 20
 
@@ -136,8 +138,6 @@ def test_foreign_streams_are_checked(device, hip):
 
 
 def test_null_stream_is_that_of_the_device_not_of_the_thread(rig):
-    from halden.backend import Fill
-
     backend = hal.device("hip:1").backend
     stream, address = backend.wrap_stream(0), backend.allocate(8)
     with rig.held(1):
@@ -210,3 +210,9 @@ def test_independent_commands_do_not_get_a_stream_each(rig, device):
     hal.synchronize()
     assert rig.memory_used(-1) - before < 10 * MIB
     assert arrays[99].numpy()[0] == 99
+
+
+def test_priorities_are_off_where_hip_has_none(hip, monkeypatch):
+    assert hal.Feature.PRIORITIES in describe(0).features
+    monkeypatch.setattr(hip, "hipDeviceGetStreamPriorityRange", lambda: (0, 0, 0))
+    assert hal.Feature.PRIORITIES not in describe(0).features

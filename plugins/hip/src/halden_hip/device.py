@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import attrs
+
 from halden.backend import DeviceInfo, Executable, Export, Feature, Limits, Triple
 from halden.backend.streams import ModuleExecutable, StreamDevice
 from halden_hip import code_object, hiprtc, runtime
@@ -11,6 +13,8 @@ from halden_hip.vendor import HipVendor
 
 _DLPACK_ROCM = 10
 _MOST_AXIS_ITEMS = 2**32 - 1
+#: What a Python kernel may need beyond its own shared arrays, to stop a group that has failed.
+_RESERVED_SHARED_BYTES = 16
 _FEATURES = frozenset({
     Feature.FLOAT16, Feature.FLOAT64, Feature.GROUPS, Feature.SUBGROUPS, Feature.ATOMICS64,
     Feature.HOSTCALL, Feature.TIMERS, Feature.EXECUTABLES, Feature.SOURCE, Feature.NATIVE_STREAMS,
@@ -44,7 +48,7 @@ def describe(ordinal: int) -> DeviceInfo:
             max_group_size=group_size,
             # The hardware counts items, so this is the most groups that fit at any group size.
             max_grid=(min(grid[0], _MOST_AXIS_ITEMS // group_size[0]), grid[1], grid[2]),
-            shared_memory=properties.sharedMemPerBlock,
+            shared_memory=properties.sharedMemPerBlock - _RESERVED_SHARED_BYTES,
             subgroup_size=properties.warpSize,
             compute_units=properties.multiProcessorCount,
             max_binding=properties.totalGlobalMem,
@@ -69,7 +73,8 @@ class HipDevice(StreamDevice):
 
     def load(self, data: bytes, exports: Sequence[Export] | None) -> Executable:
         code = code_object.read(data, self.info.target)
-        limits = self.info.limits
+        whole = self.info.limits.shared_memory + _RESERVED_SHARED_BYTES
+        limits = attrs.evolve(self.info.limits, shared_memory=whole)
         return ModuleExecutable(self.vendor, limits, code.image, exports, lambda _: code.layouts)
 
     def allocate(self, nbytes: int) -> int:

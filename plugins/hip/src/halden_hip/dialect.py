@@ -29,32 +29,35 @@ HALDEN_INLINE void barrier() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-template <int scope, class T> HALDEN_INLINE T atomicCAS(T* at, decltype(T()) old, decltype(T()) x) {
-    __hip_atomic_compare_exchange_strong(at, &old, x, __ATOMIC_RELAXED, __ATOMIC_RELAXED, scope);
+HALDEN_INLINE bool is_shared(const void* at) {
+    return __builtin_amdgcn_is_shared((const __attribute__((address_space(0))) void*)at);
+}
+
+template <int scope, class T> HALDEN_INLINE bool replace(T* at, T& old, T x) {
+    return __hip_atomic_compare_exchange_strong(
+        at, &old, x, __ATOMIC_RELAXED, __ATOMIC_RELAXED, scope);
+}
+
+template <int scope, class T> HALDEN_INLINE T atomicCAS(T* at, T old, T x) {
+    replace<scope>(at, old, x);
     return old;
 }
 
-template <int scope, class T> HALDEN_INLINE T atomicExch(T* at, decltype(T()) x) {
+template <int scope, class T> HALDEN_INLINE T atomicExch(T* at, T x) {
     return __hip_atomic_exchange(at, x, __ATOMIC_RELAXED, scope);
 }
 
 // PCIe carries only integer addition, exchange and compare-exchange. Any other atomic instruction
 // can silently do nothing in mapped memory, so outside shared memory it is a loop.
 #define HALDEN_ATOMIC(name, builtin, carried, result)                                   \
-    template <int scope, class T> HALDEN_INLINE T name(T* at, decltype(T()) x) {        \
-        if ((carried) || __builtin_amdgcn_is_shared((const HALDEN_FLAT void*)at))       \
-            return builtin(at, x, __ATOMIC_RELAXED, scope);                             \
+    template <int scope, class T> HALDEN_INLINE T name(T* at, T x) {                    \
+        const bool integer = T(1) / 2 == 0;                                             \
+        if ((carried) || is_shared(at)) return builtin(at, x, __ATOMIC_RELAXED, scope); \
         T old = __hip_atomic_load(at, __ATOMIC_RELAXED, scope);                         \
-        for (;;) {                                                                      \
-            const T wanted = (result);                                                  \
-            if ((HALDEN_INTEGER && wanted == old) || __hip_atomic_compare_exchange_strong( \
-                    at, &old, wanted, __ATOMIC_RELAXED, __ATOMIC_RELAXED, scope))       \
-                return old;                                                             \
-        }                                                                               \
+        while (!(integer && (result) == old) && !replace<scope>(at, old, result)) {}    \
+        return old;                                                                     \
     }
-#define HALDEN_FLAT __attribute__((address_space(0)))
-#define HALDEN_INTEGER (T(1) / 2 == 0)
-HALDEN_ATOMIC(atomicAdd, __hip_atomic_fetch_add, HALDEN_INTEGER, old + x)
+HALDEN_ATOMIC(atomicAdd, __hip_atomic_fetch_add, integer, old + x)
 HALDEN_ATOMIC(atomicMin, __hip_atomic_fetch_min, false, x < old ? x : old)
 HALDEN_ATOMIC(atomicMax, __hip_atomic_fetch_max, false, x > old ? x : old)
 HALDEN_ATOMIC(atomicAnd, __hip_atomic_fetch_and, false, old & x)
