@@ -13,9 +13,10 @@ from halden.backend import (
     Priority,
     Stream,
 )
+from halden_cpu import libc
 from halden_cpu.executable import CpuExecutable
 from halden_cpu.kernel import CpuKernel
-from halden_cpu.native.pool import shared_pool
+from halden_cpu.native.pool import shared_pool, word_at
 from halden_cpu.stream import CpuStream
 from halden_cpu.targets import Target
 
@@ -26,9 +27,10 @@ class CpuDevice(Device):
         self._ranks = {target.name: rank for rank, target in enumerate(targets, 1)}
         self._architecture = targets[-1].architecture
         self._pool = shared_pool(targets[-1], info.limits.compute_units)
+        self._fault = word_at(libc.allocate_copy(bytes(8)))
 
     def create_stream(self, priority: Priority) -> Stream:
-        return CpuStream(self._pool)
+        return CpuStream(self._pool, self._fault)
 
     def load_kernel(self, binary: Binary, info: KernelInfo) -> KernelFunction:
         return CpuKernel(self._pool, self._architecture, binary, info)

@@ -54,13 +54,13 @@ class CpuFunction(Function):
         # The word for an indirect grid's address is there even when the grid is direct.
         self.program = Program(pool.functions["dispatch"], at.BY_GRID, export.bindings + 1, None)
 
-    def encode(self, command: Dispatch, stream: int) -> tuple[Program, bytes, bytes]:
+    def encode(self, command: Dispatch, fault: int) -> tuple[Program, bytes, bytes]:
         count, grid = len(command.bindings), command.grid
         address, groups = (grid, (0, 0, 0)) if isinstance(grid, int) else (0, grid)
         indirect = isinstance(grid, int)
         words = struct.pack(f"={count + 1}Q", *command.bindings, address)
         head = struct.pack(
-            "=6Q3I4x", *self._head, stream, self._local_bytes, count, indirect, *groups
+            "=6Q3I4x", *self._head, fault, self._local_bytes, count, indirect, *groups
         )
         sizes = struct.pack(f"={count}Q", *command.sizes)
         return self.program, words, head + self._state + sizes + command.constants

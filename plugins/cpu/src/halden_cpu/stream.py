@@ -48,12 +48,14 @@ class CpuEvent(Event):
 
 
 class CpuStream(Stream):
-    def __init__(self, pool: Pool) -> None:
+    """`fault` is the device's word for a failed dispatch, whose results any stream may read."""
+
+    def __init__(self, pool: Pool, fault: ctypes.c_int64) -> None:
         self.pool = pool
         self.address = pool.take_stream()
         self._submitted = word_at(self.address + at.SUBMITTED + at.VALUE)
         self._completed = word_at(self.address + at.COMPLETED + at.VALUE)
-        self._fault = word_at(self.address + at.FAULT)
+        self._fault = fault
         #: A number of commands that a native wait saw completed, and so whose writes are visible.
         self._seen = self._submitted.value
         #: Python objects that queued commands point into, each with the serial that frees it.
@@ -75,7 +77,7 @@ class CpuStream(Stream):
             case Launch(CpuKernel() as kernel, words):
                 return kernel.program, struct.pack(kernel.info.word_format, *words), b""
             case Dispatch(CpuFunction() as function):
-                return function.encode(command, self.address)
+                return function.encode(command, ctypes.addressof(self._fault))
         raise TypeError(f"a CPU stream cannot run {command!r}")
 
     def packet(self, program: Program, body: bytes) -> bytes:
@@ -129,7 +131,7 @@ class CpuStream(Stream):
 
     def close(self) -> None:
         was_open, self._open = self._open, False
-        if was_open and not self._fault.value:
+        if was_open:
             self._kept.clear()
             self.pool.return_stream(self.address)
 

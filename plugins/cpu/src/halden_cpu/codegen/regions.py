@@ -233,7 +233,7 @@ class Skeleton:
                 if fixed and not slow and len(nodes) <= _RECOMPUTED_NODES:
                     definitions[statement.target] = value
         crossing = self.crossing(body)
-        chosen = {name: value for name, value in definitions.items() if name in crossing}
+        chosen: dict[ir.Expr, ir.Expr] = {k: v for k, v in definitions.items() if k in crossing}
 
         def dropped(block: ir.Block) -> ir.Block:
             kept = (s for s in block if not (isinstance(s, ir.Assign) and s.target in chosen))

@@ -53,8 +53,6 @@ POOL = 576
 NEXT_STREAM = 584
 #: The node that the leader starts from.
 FIRST_NODE = 592
-#: Zero, or the first status other than success that a precompiled function gave.
-FAULT = 600
 LAST_NODE = 640
 #: Whether helpers may join the job. Its other fields change only while no helper can see them.
 JOB_OPEN = 704
@@ -105,7 +103,8 @@ STEP_SIZE = 32
 
 DISPATCH_ENTRY = 0
 DISPATCH_ENVIRONMENT = 8
-DISPATCH_STREAM = 16
+#: The device's cell for the first status other than success that a function gave.
+DISPATCH_FAULT = 16
 DISPATCH_LOCAL_BYTES = 24
 DISPATCH_BINDINGS = 32
 DISPATCH_INDIRECT = 40
@@ -117,7 +116,7 @@ DISPATCH_STATE = 64
 DISPATCH_SIZES = 88
 MAX_GRID_X = 2**31 - 1
 MAX_GRID_YZ = 2**16 - 1
-#: The FAULT of an indirect grid that is past the limit.
+#: The status of an indirect grid that is past the limit.
 GRID_FAULT = -1
 
 # IREE's iree_hal_executable_dispatch_state_v0_t and iree_hal_executable_workgroup_state_v0_t.

@@ -154,7 +154,7 @@ def _grid(words: int, extra: int) -> int:
 
 
 def _fault(extra: int, status: int) -> None:
-    cell = word[extra + at.DISPATCH_STREAM] + at.FAULT
+    cell = word[extra + at.DISPATCH_FAULT]
     if not atomic_load(cell):
         atomic_store(cell, status)
 
