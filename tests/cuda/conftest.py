@@ -1,5 +1,6 @@
 """Fixtures for the CUDA backend: the real compiler, a real GPU if there is one, and binaries."""
 
+import ctypes
 import importlib.util
 import os
 import subprocess
@@ -77,21 +78,24 @@ def make_fatbin():
     from cuda import pathfinder
 
     try:
-        pathfinder.load_nvidia_dynamic_lib("nvfatbin")
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvfatbin").abs_path)
     except RuntimeError:
         unavailable("nvidia-nvfatbin is not installed")
-    from cuda.bindings import nvfatbin
 
     def make(*images, options=()):
-        handle = nvfatbin.create(list(options), len(options))
+        handle, size = ctypes.c_void_p(), ctypes.c_size_t(len(options))
+        words = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+        assert library.nvFatbinCreate(ctypes.byref(handle), words, size) == 0
         for architecture, image in images:
+            arguments = handle, image, ctypes.c_size_t(len(image)), b"%d" % architecture, b"image"
             if image.startswith(b"\x7fELF"):
-                nvfatbin.add_cubin(handle, image, len(image), str(architecture), "cubin")
+                assert library.nvFatbinAddCubin(*arguments) == 0
             else:
-                nvfatbin.add_ptx(handle, image, len(image), str(architecture), "ptx", "")
-        packed = bytearray(nvfatbin.size(handle))
-        nvfatbin.get(handle, packed)
-        nvfatbin.destroy(handle)
-        return bytes(packed)
+                assert library.nvFatbinAddPTX(*arguments, b"") == 0
+        assert library.nvFatbinSize(handle, ctypes.byref(size)) == 0
+        packed = ctypes.create_string_buffer(size.value)
+        assert library.nvFatbinGet(handle, packed) == 0
+        library.nvFatbinDestroy(ctypes.byref(handle))
+        return packed.raw
 
     return make

@@ -61,7 +61,8 @@ class Nvrtc:
         """
         if any("\0" in text for text in (source, *options)):
             raise CompileError("CUDA source and options cannot hold a NUL character")
-        options = [*(_KERNEL_OPTIONS if kernel else ()), *options]
+        # NVRTC's own cache starts the driver, after which a forked child cannot use it.
+        options = ["--no-cache", *(_KERNEL_OPTIONS if kernel else ()), *options]
         if not any(option.startswith(_ARCHITECTURE_OPTIONS) for option in options):
             options.append(f"--gpu-architecture={self._nearest(target)}")
         if "#include" in source:

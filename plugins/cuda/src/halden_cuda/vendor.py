@@ -17,7 +17,7 @@ from halden.backend import InvalidExecutableError, Priority
 from halden.backend.streams import Aim, KernelCall, Vendor
 from halden_cuda import libcuda, nvrtc
 from halden_cuda.context import Context
-from halden_cuda.launch import LAST_DEFAULT_STREAM, Extra, Launcher
+from halden_cuda.launch import LAST_DEFAULT_STREAM, AnyLauncher, Extra, Launcher
 from halden_cuda.libcuda import NOT_READY
 from halden_cuda.memory import Pool
 from halden_cuda.target import Target
@@ -39,6 +39,7 @@ class CudaVendor(Vendor):
         self.context = Context(ordinal)
         self._call = self.context.call
         self._pool = Pool(self.context)
+        self._launcher = AnyLauncher()
         self._stack_lock = threading.Lock()
         function, pointer = self._driver.library.function, ctypes.c_void_p
         self._query_stream = function("cuStreamQuery", arguments=[pointer])
@@ -46,7 +47,7 @@ class CudaVendor(Vendor):
         self._record = function("cuEventRecord", arguments=[pointer, pointer])
         self._wait = function("cuStreamWaitEvent", arguments=[pointer, pointer, ctypes.c_uint])
 
-    def _in_context(self, function: Any, *arguments: int) -> bool:
+    def _in_context(self, function: Any, *arguments: Any) -> bool:
         """Calls a ctypes function, and says whether it reported success and not "not ready"."""
         code = self.context.run(function, *arguments)
         if code and code != NOT_READY:
@@ -188,9 +189,9 @@ class CudaVendor(Vendor):
         return int(function)
 
     def launch(self, call: KernelCall, stream: int) -> None:
-        extra = Extra.of(call.parameters)
-        shape = *call.grid, *call.block, call.shared_memory
-        self._call(cu.cuLaunchKernel, call.function, *shape, stream, 0, extra.address)
+        function, arguments = self._launcher.function, self._launcher.prepare(call, stream)
+        if stream <= LAST_DEFAULT_STREAM or function(*arguments):
+            self._in_context(function, *arguments)
 
     def fast_launcher(
         self, function: int, parameters: ctypes.Array[ctypes.c_char], shared_memory: int

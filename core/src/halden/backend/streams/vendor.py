@@ -146,7 +146,8 @@ class Vendor(ABC):
         """
 
     @abstractmethod
-    def launch(self, call: KernelCall, stream: int) -> None: ...
+    def launch(self, call: KernelCall, stream: int) -> None:
+        """No two of these calls overlap."""
 
     def fast_launcher(
         self, function: int, parameters: ctypes.Array[ctypes.c_char], shared_memory: int
