@@ -11,12 +11,13 @@ Lowered IR has no node that `ir` marks high level. A variable may be assigned by
 
 from halden.compiler import cache, ir, status, walk
 from halden.compiler.cpp import TABLE_ENTRY, VALUE_ENTRY, Dialect, emit_cpp
-from halden.compiler.evaluator import evaluate
+from halden.compiler.evaluator import PreparedKernel, evaluate
 from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
 from halden.compiler.passes.lowering import Rows, lower, split_rows
 from halden.compiler.passes.plan import GridLaunch, Plan
 from halden.compiler.passes.uniformity import uniform_variables
 from halden.compiler.printer import format_kernel
+from halden.compiler.serialize import kernel_from_bytes, kernel_to_bytes
 from halden.compiler.signature import Type
 from halden.compiler.verifier import verify
 
@@ -28,6 +29,7 @@ __all__ = [
     "GridLaunch",
     "GridTarget",
     "Plan",
+    "PreparedKernel",
     "Rows",
     "Type",
     "cache",
@@ -35,6 +37,8 @@ __all__ = [
     "evaluate",
     "format_kernel",
     "ir",
+    "kernel_from_bytes",
+    "kernel_to_bytes",
     "lower",
     "split_rows",
     "status",
