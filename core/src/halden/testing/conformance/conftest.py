@@ -9,7 +9,9 @@ import halden as hal
 from halden.testing.conformance.workloads import PATIENCE, as_bytes, spin
 
 _DELAY_SECONDS = 0.01
-_MAX_ROUNDS = 1 << 22
+#: Some devices stop a work item after 65,535 rounds of its loops.
+_ROUNDS_A_LAUNCH = 1 << 15
+_MAX_ROUNDS = 1 << 21
 
 
 @pytest.fixture
@@ -21,13 +23,18 @@ def gate(device):
         semaphore.signal(1)
 
 
+def _spin(target, data, rounds):
+    for _ in range(max(rounds // _ROUNDS_A_LAUNCH, 1)):
+        target.launch(spin, data, min(rounds, _ROUNDS_A_LAUNCH), 0, over=1)
+
+
 @functools.cache
 def _rounds_for_delay(device):
     data = hal.zeros(1, "uint8")
 
     def seconds(rounds):
         start = time.perf_counter()
-        spin(data, rounds, 0, over=1)
+        _spin(hal.queue(), data, rounds)
         hal.queue().synchronize(timeout=PATIENCE)
         return time.perf_counter() - start
 
@@ -48,6 +55,6 @@ def delay(device):
 
     def add(target, memory):
         buffer = memory if isinstance(memory, hal.Buffer) else memory.buffer
-        target.launch(spin, as_bytes(buffer), rounds, 0, over=1)
+        _spin(target, as_bytes(buffer), rounds)
 
     return add

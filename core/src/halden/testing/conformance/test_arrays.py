@@ -8,7 +8,7 @@ from halden.testing.conformance.workloads import MIB, affine, assert_holds, ints
 
 DTYPES = [
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
 ]
 LAYOUTS = {
     "whole": lambda a: a,
@@ -46,7 +46,7 @@ def test_every_type_and_host_layout_round_trips_bit_for_bit(device, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_full_and_zeros_of_every_type(device, dtype):
-    value = block(dtype).max() if np.dtype(dtype).kind != "f" else -1.5
+    value = block(dtype).max() if np.dtype(dtype).kind in "biu" else -1.5
     assert_identical(hal.full((3, 7), value, dtype).numpy(), np.full((3, 7), value, dtype))
     assert_identical(hal.zeros((3, 7), dtype).numpy(), np.zeros((3, 7), dtype))
 
