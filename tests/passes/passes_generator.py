@@ -6,7 +6,7 @@ PARAMETERS = "out, a, b, m, p, q"
 
 
 class Generator(random.Random):
-    """`rank` is 1 or 2. A kernel for `groups` of 4 or (2, 2) items has barriers at its top level."""
+    """`rank` is 1 or 2. A kernel for `groups`, of 4 or (2, 2) items, has barriers."""
 
     def __init__(self, seed, rank, groups):
         super().__init__(seed)

@@ -127,7 +127,17 @@ class GridEngine(Engine):
         ids = {ir.Id(kind, a): ir.Id(kind, 2 - a) for kind in ("local", "group") for a in range(3)}
         words = (first, *(ir.Var(f"rig{axis}", Type.I64) for axis in range(3)), *rest)
         body = walk.substitute(grid.kernel.body, ids)
-        super().__init__(ir.Kernel(info, words, body, grid.kernel.scratch))
+        self._kernel = ir.Kernel(info, words, body, grid.kernel.scratch)
+        super().__init__(self._kernel)
+
+    def last_group(self, args, shape):
+        """Runs only the last group of the last grid."""
+        grid, extra = self.plan.launches(shape)[-1]
+        ids = {ir.Id("group", 2 - axis): ir.Const(n - 1, Type.I64) for axis, n in enumerate(grid)}
+        kernel = attrs.evolve(self._kernel, body=walk.substitute(self._kernel.body, ids))
+        launch = Launch(args, shape)
+        codegen.evaluate(kernel, [launch.words[0], 1, 1, 1, *launch.words[1:], *extra])
+        return launch
 
     def _run(self, words, shape):
         for grid, extra in self.plan.launches(shape):
@@ -163,8 +173,12 @@ def _report_of(kernel, place, args, shape):
     return Engine(alone, lowered=False)(args, shape).report
 
 
-def agree(function, args, shape, group_size=None):
-    """Asserts that every lowered form does what the front end's kernel does. Returns the runs."""
+def agree(function, args, shape, group_size=None, may_stop_early=False):
+    """Asserts that every lowered form does what the front end's kernel does. Returns the runs.
+
+    A failed group stops on reaching a branch or loop that holds a barrier, while the evaluator goes
+    on until it meets one. With `may_stop_early`, a failed launch need only be reported.
+    """
     kernel = kernel_of(function, args, shape, group_size)
     reference, lowered = engines(kernel)
     expected = reference(args, shape)
@@ -172,9 +186,11 @@ def agree(function, args, shape, group_size=None):
     for name, engine in lowered.items():
         found = runs[name] = engine(args, shape)
         where = f"{name}: {function.__name__} over {shape}, with words {found.words}"
+        assert (found.report is None) == (expected.report is None), where
+        if may_stop_early and found.report is not None:
+            continue
         for ours, theirs in zip(found.arrays, expected.arrays, strict=True):
             np.testing.assert_array_equal(ours, theirs, where)
-        assert (found.report is None) == (expected.report is None), where
         if found.report is not None:
             report, wanted = (_essence(each.report, kernel.info) for each in (found, expected))
             if report[2] != wanted[2]:

@@ -43,4 +43,4 @@ def test_random_indexing(seed, tmp_path):
         shape = draw.choice([(4,), (36,), (40,)] if rank == 1 else [(2, 18), (6, 8), (10, 4)])
         group_size = ((4,) if rank == 1 else (2, 2)) if groups else None
         launch = tuple(np.floor_divide(shape, group_size or 1).tolist())
-        agree(kernel, arguments(draw, shape), launch, group_size)
+        agree(kernel, arguments(draw, shape), launch, group_size, may_stop_early=groups)

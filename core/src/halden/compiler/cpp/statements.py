@@ -61,11 +61,13 @@ class Statements:
                 pointer = f"{name(memory.address)}_{memory.type.name.lower()}s"
                 self._line(f"{element}* const {pointer} = {self._pointer(memory, element)};")
                 self._arrays[memory] = pointer
+        # Alignment lets the compiler fetch several elements at once.
+        aligned = " __attribute__((aligned(16)))" if _may_align(kernel.scratch) else ""
         for array in kernel.scratch:
-            space = f"{self._dialect.shared} " if array.space == "shared" else ""
             declaration = f"{stored_as(array.type)} {name(array)}[{max(array.size, 1)}]"
-            # Alignment lets the compiler fetch several elements at once.
-            self._line(f"{space}{declaration}{_alignment(array)};")
+            if array.space == "shared":
+                declaration = f"{self._dialect.shared} {declaration}{aligned}"
+            self._line(f"{declaration};")
         merged = merged_variables(kernel.body)
         for variable in walk.assigned(kernel.body):
             if variable in merged:
@@ -231,10 +233,9 @@ def _combine(op: str, a: ir.Var, b: ir.Var) -> ir.Expr:
     return ir.Select(binary("or", better, compare("ne", b, b)) if a.type.is_float else better, b, a)
 
 
-def _alignment(array: ir.Scratch) -> str:
-    """Padding is avoided, since a kernel may use all the shared memory that there is."""
-    whole = array.space == "shared" and array.size * array.type.size % 16 == 0
-    return " __attribute__((aligned(16)))" if whole else ""
+def _may_align(scratch: tuple[ir.Scratch, ...]) -> bool:
+    """Whether aligning the shared arrays to 16 bytes adds under 16 bytes in all."""
+    return sum(a.size * a.type.size % 16 != 0 for a in scratch if a.space == "shared") <= 1
 
 
 class _Lanes:

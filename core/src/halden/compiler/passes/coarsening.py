@@ -44,6 +44,8 @@ def _work(block: ir.Block) -> float:
                 return math.inf
             case ir.Assign(value=ir.Math(name=name)) if name in ir.LIBRARY_MATH:
                 total += _LIBRARY_WORK[statement.target.type]
+            case ir.Assign(target=ir.Var(type=Type.I64)):
+                total += 0.5  # Items share much of their index arithmetic.
             case _:
                 total += 1 + sum(map(_work, walk.blocks(statement)))
     return total

@@ -7,7 +7,7 @@ form only once that form is known to fit in int64, and otherwise as an atom of i
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Literal
 
 from halden.compiler.passes.values import INT64_MAX, INT64_MIN, Linear, Span, Value
 from halden.compiler.signature import Type
@@ -18,6 +18,10 @@ _FACTS_PER_ATOM = 6
 _PROOF_STEPS = 48
 #: How far a condition is taken apart. This bounds the cost of long chains of `and` and `or`.
 CONDITION_DEPTH = 12
+
+#: Facts that the kernel's own control flow imposes are also kept apart, as the likeliest to be
+#: tight: the "limit" of a branch or a loop count, and the "reach" of a range with a step.
+Source = Literal["any", "limit", "reach"]
 
 
 class Scope:
@@ -89,7 +93,7 @@ class Facts:
         low, high = self.form_span(form)
         if low >= 0 or high < 0 or depth == 0:
             return low >= 0
-        remainders = [rest for atom in form.terms for rest in self.without(form, atom, "facts")]
+        remainders = [rest for atom in form.terms for rest in self.without(form, atom, "any")]
         if any(self.form_span(rest)[0] >= 0 for rest in remainders):
             return True
         self._steps -= len(remainders)
@@ -97,12 +101,12 @@ class Facts:
             self._steps > 0 and self._proves(rest, depth - 1) for rest in remainders
         )
 
-    def without(self, form: Linear, atom: Value, kind: str) -> list[Linear]:
-        """Forms free of `atom` that are at most `form`, by "facts" or by "limits" alone."""
+    def without(self, form: Linear, atom: Value, source: Source) -> list[Linear]:
+        """Forms free of `atom` that are at most `form`, each by one fact from `source`."""
         factor = form.terms[atom]
         return [
             form.plus(fact, -(factor // fact.terms[atom]))
-            for fact in self._scope.get((atom, kind)) or ()
+            for fact in self._scope.get((atom, source)) or ()
             if fact.terms[atom] * factor > 0 and factor % fact.terms[atom] == 0
         ]
 
@@ -115,8 +119,8 @@ class Facts:
     def at_least(self, value: Value, number: int) -> bool:
         return self.span(value)[0] >= number or self.proves(self.exact(value) - number)
 
-    def add(self, form: Linear, limit: bool = False) -> None:
-        """Records `form >= 0`. A `limit` is one that the kernel's own control flow imposes."""
+    def add(self, form: Linear, source: Source | None = None) -> None:
+        """Records `form >= 0`."""
         for atom, factor in form.terms.items():
             low, high = self._scope.get((atom, "span")) or atom.span
             others = self.form_span(form)[1] - factor * (high if factor > 0 else low)
@@ -126,10 +130,14 @@ class Facts:
                 high = min(high, others // -factor)
             if low <= high:
                 self._scope.set((atom, "span"), (low, high))
-            kinds = ["facts"] * (len(form.terms) > 1) + ["limits"] * limit
-            for kind in kinds:
-                older = self._scope.get((atom, kind)) or ()
-                self._scope.set((atom, kind), (form, *older[: _FACTS_PER_ATOM - 1]))
+            if len(form.terms) > 1:
+                self._index(form, atom, "any")
+            if source is not None:
+                self._index(form, atom, source)
+
+    def _index(self, form: Linear, atom: Value, source: Source) -> None:
+        older = self._scope.get((atom, source)) or ()
+        self._scope.set((atom, source), (form, *older[: _FACTS_PER_ATOM - 1]))
 
     def truth(self, condition: Value) -> bool | None:
         """The value of a bool, if it is a constant or has been learnt."""
@@ -139,7 +147,11 @@ class Facts:
         return known
 
     def learn(
-        self, condition: Value, holds: bool, limit: bool = False, depth: int = CONDITION_DEPTH
+        self,
+        condition: Value,
+        holds: bool,
+        source: Source | None = None,
+        depth: int = CONDITION_DEPTH,
     ) -> None:
         """Records the value of a bool, with all that follows from it."""
         if self.truth(condition) is not None or depth == 0:
@@ -147,29 +159,31 @@ class Facts:
         self._scope.set((condition, "truth"), holds)
         op, args = condition.op, condition.args
         if op == "not":
-            self.learn(args[0], not holds, limit, depth - 1)
+            self.learn(args[0], not holds, source, depth - 1)
         elif op == ("and" if holds else "or"):
             for arg in args:
-                self.learn(arg, holds, limit, depth - 1)
+                self.learn(arg, holds, source, depth - 1)
         elif op == "in_bounds" and holds:
             index, extent = self.exact(args[0]), self.exact(args[1])
             self.add(extent - index - 1)
             self.add(extent + index)
         elif op in ("lt", "le", "eq", "ne") and args[0].type.is_integer:
-            self._learn_comparison(op, args[0], args[1], holds, limit)
+            self._learn_comparison(op, args[0], args[1], holds, source)
 
-    def _learn_comparison(self, op: str, a: Value, b: Value, holds: bool, limit: bool) -> None:
+    def _learn_comparison(
+        self, op: str, a: Value, b: Value, holds: bool, source: Source | None
+    ) -> None:
         difference = self.exact(b) - self.exact(a)
         if op in ("lt", "le"):
             form = difference - int(op == "lt")
-            self.add(form if holds else -form - 1, limit)
+            self.add(form if holds else -form - 1, source)
         elif (op == "eq") == holds:
-            self.add(difference, limit)
-            self.add(-difference, limit)
+            self.add(difference, source)
+            self.add(-difference, source)
         elif self.proves(difference):
-            self.add(difference - 1, limit)
+            self.add(difference - 1, source)
         elif self.proves(-difference):
-            self.add(-difference - 1, limit)
+            self.add(-difference - 1, source)
 
     def compare(self, op: str, a: Value, b: Value) -> bool | None:
         """The result of "lt", "le", "eq" or "ne" on integers, if it is known."""

@@ -30,6 +30,7 @@ _FACTOR_LIMIT = 1 << 31
 _EDGE = 32
 _MAX_DEPTH = 24
 _MAX_STEPS = 200
+_PLACES = ("launch_id", "local_id", "counter", "extent")
 _QUOTIENTS = ("floordiv", "div", "shr")
 
 #: Branches, the same throughout the region, without which a requirement does not apply.
@@ -206,15 +207,19 @@ class Region:
         return (
             len(ids) == 1
             and offsets[ids[0]] > 0
-            and all(atom.op in ("word", "extent") for atom in edge)
-            and all(not atom.args and atom.op != "opaque" for atom in offsets)
+            and all(atom.op == "extent" or self._is_scalar(atom) for atom in edge)
+            and all(atom.op in _PLACES or self._is_scalar(atom) for atom in offsets)
         )
+
+    def _is_scalar(self, atom: Value) -> bool:
+        """Whether this is an argument, perhaps one that was narrower than int64."""
+        return atom.op == "word" or (atom.op == "cast" and self.is_fixed(atom))
 
     def _usually_below(self, moving: Value, limit: Value, wish: bool | None) -> bool:
         gap = Linear.of(limit) - Linear.of(moving)
         if extents := sum(factor for atom, factor in gap.terms.items() if atom.op == "extent"):
             return extents > 0
-        scalars = [factor for atom, factor in Linear.of(limit).terms.items() if atom.op == "word"]
+        scalars = [f for atom, f in Linear.of(limit).terms.items() if self._is_scalar(atom)]
         if not scalars:
             return gap.constant > _EDGE
         if wish is not None:
@@ -325,10 +330,14 @@ class Region:
         self._steps -= 1
         if self._steps < 0:
             return None
-        for rest in self._facts.without(form, atom, "limits"):
-            older = all(each.serial < atom.serial or self.is_fixed(each) for each in rest.terms)
-            if older and (needs := self._eliminate(rest, tight or atom.op == "counter")):
-                return needs
+        for source in ("reach", "limit"):
+            for rest in self._facts.without(form, atom, source):
+                if not all(each.serial < atom.serial or self.is_fixed(each) for each in rest.terms):
+                    continue
+                needs = self._eliminate(rest, tight or atom.op == "counter")
+                # A range's last step often falls short of its stop, and `a[k + 1]` may count on it.
+                if needs and (source == "limit" or all(need.constant >= 0 for need in needs)):
+                    return needs
         if atom is self._solve and len(moving) == 1:
             return [form]
         rising = form.terms[atom] > 0

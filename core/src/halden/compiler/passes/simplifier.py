@@ -222,7 +222,7 @@ class Simplifier:
         with self._nested() as arm:
             if region and region.is_fixed(condition):
                 region.path = (*path, (condition, holds))
-            self._facts.learn(condition, holds, limit=True)
+            self._facts.learn(condition, holds, "limit")
             arm.goes_on = self._statements(block)
             for variable in merged:
                 value = self._scope.get(variable)
@@ -278,7 +278,7 @@ class Simplifier:
         def count_from_zero() -> None:
             variable = self.builder.names.fresh(Type.I64, loop.counter.name)
             counter = self.builder.leaf("counter", variable, (0, most - 1))
-            self._facts.add(self._facts.exact(count) - Linear.atom(counter) - 1, limit=True)
+            self._facts.add(self._facts.exact(count) - Linear.atom(counter) - 1, "limit")
             self._limit_steps(counter, count)
             self._scope.set(loop.counter, counter)
             counters.append(variable)
@@ -322,7 +322,7 @@ class Simplifier:
             product = Linear.atom(self.builder.product(size, counter))
             self._facts.add(product)
             covered = product * factor
-        self._facts.add(distance - covered, limit=True)
+        self._facts.add(distance - covered, "reach")
 
     def _body(
         self, body: ir.Block, carried: Mapping[ir.Var, Span | None], start: Callable[[], None]
