@@ -65,7 +65,7 @@ def to_grid(
     kernel: ir.Kernel, target: GridTarget, native_math: Collection[str] = frozenset()
 ) -> GridKernel:
     """Lowers a kernel for a GPU. Functions in `native_math` stay."""
-    lowering = Lowering(kernel, native_math)
+    lowering = Lowering(kernel, native_math, ID_LIMIT)  # The plan refuses longer axes.
     if kernel.info.group_size is None:
         plan, extra, body = _Items(lowering, target).build()
     else:
@@ -135,7 +135,7 @@ class _Items:
         self._first = [self._names.fresh(Type.I64, "first") for _ in self._ids]
         self._last = [self._names.fresh(Type.I64, "last") for _ in self._ids]
         self._steps = [self._names.fresh(Type.I64, "step") for _ in self._ids]
-        # The plan refuses longer axes, and the guard keeps the last item inside the launch.
+        # A thread may start past the end of the launch, but by less than a tile.
         self._inputs: Inputs = lowering.fast_inputs | {
             **dict.fromkeys((*self._first, *self._last), Input("input", (0, 2 * ID_LIMIT))),
             **dict.fromkeys(self._steps, Input("input", (0, _MAX_GROUP_ITEMS))),

@@ -59,6 +59,11 @@ class _Test:
     right: Linear
     solved: bool = False
 
+    @property
+    def is_strict(self) -> bool:
+        """`last < n` is likelier than `last + 1 <= n` to share its sum with other tests."""
+        return bool(self.left.terms) and self.left.constant > 0
+
 
 class Region:
     """Collects a guard. Values made from now on belong to the region.
@@ -313,7 +318,8 @@ class Region:
             if not large.terms:
                 tests.reverse()
         for test in tests:
-            if all(INT64_MIN <= end <= INT64_MAX for end in (*span(test.left), *span(test.right))):
+            ends = (*span(test.left), *span(test.right), span(test.left)[0] - test.is_strict)
+            if all(INT64_MIN <= end <= INT64_MAX for end in ends):
                 return test
         return None
 
@@ -427,7 +433,8 @@ class Region:
         starts, stops = [], []
         for (path, _, _), (_, test) in self._inequalities.items():
             if not test.solved:
-                holds = ir.Compare("le", self._sum(test.left), self._sum(test.right))
+                left, right = self._sum(test.left - int(test.is_strict)), self._sum(test.right)
+                holds = ir.Compare("lt" if test.is_strict else "le", left, right)
                 conditions.append(self._on(path, holds, ir.Const(True, Type.BOOL)))
                 continue
             factor = test.left.constant

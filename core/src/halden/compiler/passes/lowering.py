@@ -14,7 +14,7 @@ from halden.compiler.passes.hoisting import ID_LIMIT, Guard, Region
 from halden.compiler.passes.inputs import Inputs, kernel_inputs, launch_shape
 from halden.compiler.passes.shorthand import add, all_of, binary, combine, compare, i64, mul
 from halden.compiler.passes.simplifier import Simplifier
-from halden.compiler.passes.values import Linear
+from halden.compiler.passes.values import INT64_MAX, Linear
 from halden.compiler.signature import Type
 
 #: A kernel of more statements gets no fast copy, which would double a long compile.
@@ -24,12 +24,15 @@ _MAX_COPIED = 4000
 class Lowering:
     """The steps that `lower`, `split_rows` and `to_grid` are made of."""
 
-    def __init__(self, kernel: ir.Kernel, native_math: Collection[str]) -> None:
+    def __init__(
+        self, kernel: ir.Kernel, native_math: Collection[str], max_items: int = INT64_MAX
+    ) -> None:
+        """No launch will have more than `max_items` work items along an axis."""
         self.kernel = kernel
         self.names = walk.Names(kernel)
         self._native_math = native_math
         self._votes = failures.vote_memory(self.names)
-        self.inputs = kernel_inputs(kernel)
+        self.inputs = kernel_inputs(kernel, max_items)
         #: What holds as well if the launch has at most `ID_LIMIT` items along each axis.
         self.fast_inputs = kernel_inputs(kernel, ID_LIMIT)
         #: The body that is right for every item, with only the checks that might fail.
@@ -128,7 +131,7 @@ def lower(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) -> ir.K
     Functions in `native_math` stay. The result may have one more shared array, of 8 bytes.
 
     Every item of a group agrees on each branch and loop that holds a barrier or subgroup operation,
-    and on each jump that could skip one. A failed check stops its group at the next of those.
+    and on each jump that could skip one. A failed check stops its group at the next such point.
     """
     lowering = Lowering(kernel, native_math)
     if kernel.info.group_size is not None:

@@ -85,7 +85,8 @@ class Plan:
         box = self._box(groups)
         starts = [range(0, count, most) for count, most in zip(groups, box, strict=True)]
         needed = math.prod(-(-count // most) for count, most in zip(groups, box, strict=True))
-        if max(shape) > ID_LIMIT or needed > _MAX_LAUNCHES:
+        longest = max(shape) * (math.prod(self.group_size) if self.items is None else 1)
+        if longest > ID_LIMIT or needed > _MAX_LAUNCHES:
             raise UnsupportedError(
                 f"a launch of shape {shape} is too large: an axis may have 2**56 items, and the "
                 f"whole may take {_MAX_LAUNCHES:,} grids of {self.max_grid} groups; split it up"
