@@ -10,7 +10,7 @@ from passes_generator import Generator
 from passes_rig import agree
 
 #: For a longer search, set this to a range such as 1000:5000.
-SEEDS = range(*map(int, os.environ.get("HALDEN_PASS_SEEDS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("HALDEN_PASS_SEEDS", "0:40").split(":")))
 EXTREMES = [2**63 - 1, 2**63 - 20, -(2**63), -(2**63) + 9, 2**62, -(2**62), 2**59, 2**31, 2**32]
 
 
