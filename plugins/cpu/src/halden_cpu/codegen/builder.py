@@ -38,7 +38,8 @@ class Builder:
     def alloca(self, kind: str, nbytes: int, *, zeroed: bool = False) -> str:
         self._count += 1
         self.frame_bytes += nbytes
-        alignment = 64 if nbytes >= 64 else 16
+        # An access that names no alignment assumes its vector's whole size, which is at most 128.
+        alignment = min(1 << max(nbytes - 1, 7).bit_length(), 128)
         self._allocas.append(f"  %a{self._count} = alloca {kind}, align {alignment}")
         if zeroed:
             self._allocas.append(f"  store {kind} zeroinitializer, ptr %a{self._count}")

@@ -14,6 +14,11 @@ from typing import Any
 from halden.backend import CompileError, DriverUnavailableError
 from halden_cpu.targets import Target
 
+#: Lines of IR past which LLVM does less. In full it takes over 0.15 ms a line, and cannot be
+#: interrupted. A few passes save two fifths of that, and the quick code generator most of the rest.
+_FEW_PASSES_LINES = 10_000
+_QUICK_CODE_LINES = 60_000
+
 #: Taken last. A fork waits for it, or the child would inherit LLVM in the middle of a compile.
 _lock = threading.RLock()
 os.register_at_fork(
@@ -47,9 +52,11 @@ def _optimised(text: str, target: Target, vectorise: bool) -> Iterator[tuple[Any
         llvm, keep = _binding(), opened.enter_context
         # The linker in `halden_cpu.elf` reads ELF, whatever the system is.
         triple = f"{target.architecture}-unknown-linux-gnu"
+        lines = text.count("\n")
+        level = 0 if lines > _QUICK_CODE_LINES else 2
         machine = keep(
             llvm.Target.from_triple(triple).create_target_machine(
-                cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+                cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
             )
         )
         layout = keep(machine.target_data)
@@ -64,7 +71,15 @@ def _optimised(text: str, target: Target, vectorise: bool) -> Iterator[tuple[Any
         options.loop_vectorization = options.loop_interleaving = vectorise
         options.slp_vectorization = False
         passes = keep(llvm.create_pass_builder(machine, options))
-        keep(passes.getModulePassManager()).run(module, passes)
+        if lines > _FEW_PASSES_LINES:
+            manager = keep(llvm.create_new_module_pass_manager())
+            manager.add_sroa_pass()
+            manager.add_simplify_cfg_pass()
+            manager.add_instruction_combine_pass()
+            manager.add_simplify_cfg_pass()
+        else:
+            manager = keep(passes.getModulePassManager())
+        manager.run(module, passes)
         yield machine, module
 
 
