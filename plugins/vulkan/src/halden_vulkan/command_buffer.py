@@ -77,10 +77,11 @@ class NativeCommandBuffer(CommandBuffer):
                 if not rebindable and kernel.direct is not None:
                     # The table's first word holds the status block's address, as its route does.
                     packed = kernel.pack(self._table.address, *command.words[1:])
-                    for prefix, grid in kernel.pieces(command.shape):
-                        encoder.run(kernel.direct, prefix + packed, grid)
+                    for extra, grid in kernel.pieces(command.shape):
+                        encoder.run(kernel.direct, extra + packed, grid)
                     return
-                encoder.launch_from_table(kernel, command.shape, words)
+                for extra, grid in kernel.pieces(command.shape):
+                    encoder.run_from_table(kernel, extra, grid, words, ())
             case Fill() if rebindable:
                 pattern = command.pattern * (8 // len(command.pattern))
                 transfers.fill(encoder, InTable(words), command.nbytes, pattern)

@@ -176,19 +176,27 @@ class Encoder:
 
     def launch(self, kernel: VulkanKernel, words: Sequence[Any]) -> None:
         packed, spans = kernel.pack(*words), kernel.spans(words)
-        if kernel.direct is None:
-            table = self.stage(packed)
-            self.touch([*spans, (table, table + len(packed), False)])
-            self.launch_from_table(kernel, words[kernel.shape], table)
+        pieces = kernel.pieces(words[kernel.shape])
+        if kernel.direct is not None:
+            self.touch(spans)
+            for extra, grid in pieces:
+                self.run(kernel.direct, extra + packed, grid)
             return
-        self.touch(spans)
-        for prefix, grid in kernel.pieces(words[kernel.shape]):
-            self.run(kernel.direct, prefix + packed, grid)
+        for extra, grid in pieces:
+            table = self.stage(packed)
+            reads = (table, table + len(packed), False)
+            self.run_from_table(kernel, extra, grid, table, [*spans, reads])
 
-    def launch_from_table(self, kernel: VulkanKernel, shape: Sequence[int], table: int) -> None:
-        """Launches with the words at the address `table`. The caller has placed barriers."""
-        for prefix, grid in kernel.pieces(shape):
-            self.run(kernel.from_table(), prefix + struct.pack("=Q", table), grid)
+    def run_from_table(
+        self, kernel: VulkanKernel, extra: bytes, grid: Triple, table: int, spans: Sequence[Span]
+    ) -> None:
+        """Runs one piece of a launch whose words are at the address `table`."""
+        if not kernel.pushes_extra:
+            staged = self.stage(extra)
+            spans = [*spans, (staged, staged + len(extra), False)]
+            extra = struct.pack("=Q", staged)
+        self.touch(spans)
+        self.run(kernel.from_table(), extra + struct.pack("=Q", table), grid)
 
     def dispatch(self, command: Dispatch) -> None:
         api, handle = self._api, self.handle

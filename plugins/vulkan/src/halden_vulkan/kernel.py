@@ -1,7 +1,8 @@
 """Python kernels, loaded as pipelines.
 
 A module's push constants are the extra words of its grid plan, and then either the launch's words
-or their address. A specialization constant says which, so one module gives both pipelines.
+or their address. A specialization constant says which, so one module gives both pipelines. If even
+the extra words do not fit, their address takes their place.
 """
 
 from __future__ import annotations
@@ -46,10 +47,11 @@ class VulkanKernel(KernelFunction):
         self.pack = struct.Struct(info.word_format).pack
         #: Where the launch shape is among the words.
         self.shape = slice(1, 1 + info.rank)
-        #: The dispatches for a launch shape: the first push constants and the grid of each.
+        #: The dispatches for a launch shape: the extra words and the grid of each.
         self.pieces = functools.lru_cache(maxsize=64)(self._split)
         self.spans = span_finder(info)
 
+        self.pushes_extra: bool = binary.notes["pushes_extra"]
         self._from_table: Pipeline | None = None
         #: The pipeline that takes its words as push constants, if they fit.
         self.direct = self._create(from_table=False) if binary.notes["direct"] else None
@@ -66,7 +68,7 @@ class VulkanKernel(KernelFunction):
         for what, needed, limit in (
             ("bytes of shared memory", self._notes["shared_bytes"], shared_memory),
             ("items a group", math.prod(self._plan.group_size), device.limits.max_group_items),
-            ("bytes of arguments", 8 * len(self.info.word_types), INLINE_BYTES),
+            ("bytes of arguments", 8 * len(self.info.word_types), INLINE_BYTES // 2),
         ):
             if needed > limit:
                 raise UnsupportedError(f"{name} needs {needed} {what}; {device.uri} has {limit}")

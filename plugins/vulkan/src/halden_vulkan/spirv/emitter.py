@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from halden.backend import Binary, Type, UnsupportedError, codegen, ir
+from halden.backend import Binary, Feature, Type, UnsupportedError, codegen, ir
 from halden.backend.codegen import status, walk
 from halden_vulkan.spirv import subgroups
 from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
@@ -17,6 +17,8 @@ from halden_vulkan.target import Target
 
 def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
     target = Target.parse(target_name)
+    if Feature.HOSTCALL in kernel.info.features:
+        raise UnsupportedError(f"{kernel.info.name} uses hal.hostcall, which Vulkan cannot do")
     grid = codegen.to_grid(
         kernel,
         codegen.GridTarget(
@@ -32,6 +34,7 @@ def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
     notes = {
         "plan": grid.plan.to_json(),
         "direct": emitter.direct,
+        "pushes_extra": emitter.pushes_extra,
         "capabilities": sorted(module.capabilities),
         "shared_bytes": emitter.memory.shared_bytes,
         "float_widths": sorted(module.float_widths),
@@ -83,14 +86,12 @@ class _Emitter:
         )
 
         self._extra = extra = grid.plan.extra_words
-        if extra >= target.push_words:
-            raise UnsupportedError(
-                f"{kernel.info.name}: a launch over {kernel.info.rank} axes does not fit in "
-                f"{8 * target.push_words} bytes of push constants; use fewer axes"
-            )
+        self.pushes_extra = extra < target.push_words
+        #: Where the launch's words, or their address, are among the push constants.
+        self._first = extra if self.pushes_extra else 1
         #: Whether the launch's words fit in push constants.
         self.direct = len(kernel.words) <= target.push_words
-        self._pushed = builder.push_constants(len(kernel.words) if self.direct else extra + 1)
+        self._pushed = builder.push_constants(len(kernel.words) if self.direct else self._first + 1)
 
         body = builder.module.new_id()
         with builder.procedure(body):
@@ -124,17 +125,19 @@ class _Emitter:
     def _word(self, index: int) -> Value:
         builder = self.builder
         launch_words = len(self._kernel.words) - self._extra
-        if index >= launch_words:
+        if index >= launch_words and self.pushes_extra:
             return self._pushed(index - launch_words)
+        if index >= launch_words:
+            return self._load_word(self._pushed(0) + 8 * (index - launch_words))
 
         def from_table() -> Value:
-            return self._load_word(self._pushed(self._extra) + 8 * index)
+            return self._load_word(self._pushed(self._first) + 8 * index)
 
         if not self.direct:
             return from_table()
         wanted = builder.specialization(FROM_TABLE).ne(0)
         return builder.either(
-            wanted, Type.U64, from_table, lambda: self._pushed(self._extra + index)
+            wanted, Type.U64, from_table, lambda: self._pushed(self._first + index)
         )
 
     def _load_word(self, address: Value) -> Value:
