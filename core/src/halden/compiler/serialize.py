@@ -6,6 +6,7 @@ value, and a float is `["float", its hex()]`, which keeps the sign of zero and n
 
 import functools
 import json
+import operator
 import reprlib
 import types
 import typing
@@ -94,8 +95,8 @@ def _decoder(hint: Any) -> _Decoder:
     if origin in (tuple, frozenset):
         return functools.partial(_decode_items, origin, arguments)
     options = arguments if origin in (typing.Union, types.UnionType) else (hint,)
-    if len(options) == 2 and options[1] is types.NoneType:
-        present = _decoder(options[0])
+    if options[-1] is types.NoneType:
+        present = _decoder(functools.reduce(operator.or_, options[:-1]))
         return lambda value, depth: None if value is None else present(value, depth)
     return functools.partial(_decode_option, {option.__name__: option for option in options})
 
