@@ -1,1 +1,133 @@
-"""One Python program on CPU, CUDA, HIP and Vulkan devices."""
+"""One Python program on CPU, CUDA, HIP and Vulkan devices.
+
+```
+import halden as hal
+
+@hal.kernel
+def saxpy(y, x, a):
+    i = hal.global_id(0)
+    y[i] += a * x[i]
+```
+"""
+
+from halden.compiler.intrinsics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+    barrier,
+    global_id,
+    group_count,
+    group_id,
+    group_size,
+    hostcall,
+    local,
+    local_id,
+    shared,
+    subgroup_add,
+    subgroup_ballot,
+    subgroup_lane,
+    subgroup_max,
+    subgroup_min,
+    subgroup_shuffle,
+    subgroup_size,
+)
+from halden.errors import (
+    CompileError,
+    DeadlockError,
+    DependencyError,
+    DeviceLostError,
+    DriverUnavailableError,
+    HalError,
+    InvalidExecutableError,
+    KernelError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from halden.records import DeviceInfo, DriverInfo, Export, Feature, Frame, Limits, MemoryStats
+from halden.runtime import lifecycle as _lifecycle
+from halden.runtime.allocator import AllocationScope, Allocator
+from halden.runtime.array import Array, Buffer
+from halden.runtime.command_buffer import CommandBuffer
+from halden.runtime.creation import array, empty, full, zeros
+from halden.runtime.current import queue, synchronize, use
+from halden.runtime.device import Device, device, devices, drivers
+from halden.runtime.executable import Executable, Function
+from halden.runtime.kernel import Kernel, kernel
+from halden.runtime.queue import Queue, Timer
+from halden.runtime.semaphore import Semaphore, wait_all, wait_any
+
+__all__ = [
+    "AllocationScope",
+    "Allocator",
+    "Array",
+    "Buffer",
+    "CommandBuffer",
+    "CompileError",
+    "DeadlockError",
+    "DependencyError",
+    "Device",
+    "DeviceInfo",
+    "DeviceLostError",
+    "DriverInfo",
+    "DriverUnavailableError",
+    "Executable",
+    "Export",
+    "Feature",
+    "Frame",
+    "Function",
+    "HalError",
+    "InvalidExecutableError",
+    "Kernel",
+    "KernelError",
+    "Limits",
+    "MemoryStats",
+    "OutOfMemoryError",
+    "Queue",
+    "Semaphore",
+    "Timer",
+    "UnsupportedError",
+    "array",
+    "atomic_add",
+    "atomic_and",
+    "atomic_compare_exchange",
+    "atomic_exchange",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
+    "barrier",
+    "device",
+    "devices",
+    "drivers",
+    "empty",
+    "full",
+    "global_id",
+    "group_count",
+    "group_id",
+    "group_size",
+    "hostcall",
+    "kernel",
+    "local",
+    "local_id",
+    "queue",
+    "shared",
+    "subgroup_add",
+    "subgroup_ballot",
+    "subgroup_lane",
+    "subgroup_max",
+    "subgroup_min",
+    "subgroup_shuffle",
+    "subgroup_size",
+    "synchronize",
+    "use",
+    "wait_all",
+    "wait_any",
+    "zeros",
+]
+
+_lifecycle.install()

@@ -1,0 +1,81 @@
+"""Making arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from halden.runtime import allocator, current, moves, transfer
+from halden.runtime import array as arrays
+from halden.runtime import device as devices
+from halden.runtime.layout import check_dtype, dense, scalar_bytes
+from halden.runtime.storage import View
+
+if TYPE_CHECKING:
+    from halden.runtime.device import Device
+
+
+def empty(
+    shape: Any, dtype: DTypeLike = "float64", device: str | Device | None = None
+) -> arrays.Array:
+    """An array with undefined contents, on the current device unless one is given."""
+    layout = dense(shape, dtype)
+    if device is None:
+        track = current.scope().track
+    else:
+        track = current.queue_on(devices.device(device)._state)._track
+    storage = track.device.pool.allocate(layout.nbytes, track.lane)
+    if scope := allocator.innermost_scope.get():
+        allocator.enlist(storage, scope)
+    return arrays.Array(storage, 0, layout)
+
+
+def zeros(
+    shape: Any, dtype: DTypeLike = "float64", device: str | Device | None = None
+) -> arrays.Array:
+    """An array of zeros."""
+    return full(shape, 0, dtype, device)
+
+
+def full(
+    shape: Any, value: Any, dtype: DTypeLike | None = None, device: str | Device | None = None
+) -> arrays.Array:
+    """An array of one value, by default of the type that NumPy gives that value."""
+    checked = check_dtype(np.asarray(value).dtype if dtype is None else dtype)
+    scalar_bytes(value, checked)
+    result = empty(shape, checked, device)
+    state = result._storage.device
+    transfer.run(transfer.free_track(state), moves.fill(state, result, value))
+    return result
+
+
+def array(
+    obj: Any, dtype: DTypeLike | None = None, device: str | Device | None = None
+) -> arrays.Array:
+    """A contiguous copy of host values, as they are now, or of an array on any device."""
+    if isinstance(obj, View) and (dtype is None or check_dtype(dtype) == obj._layout.dtype):
+        obj._storage.check_live("the array")
+        result = empty(obj._layout.shape, obj._layout.dtype, device)
+        target = result._storage.device
+        source = obj._storage.home(target)
+        track = transfer.reading_track(obj, source)
+        if not (track.held or track.ready) and source is not target:
+            track = transfer.free_track(target)
+        transfer.copy(track, result, obj)
+        return result
+    values = host_array(obj, dtype)
+    result = empty(values.shape, values.dtype, device)
+    storage = result._storage
+    if storage.device.host_memory and not storage.block.leases and storage.block.allocation.host:
+        np.copyto(storage.host_bytes().view(values.dtype).reshape(values.shape), values)
+    else:
+        transfer.upload(transfer.free_track(storage.device), result, values)
+    return result
+
+
+def host_array(obj: Any, dtype: DTypeLike | None) -> np.ndarray[Any, Any]:
+    """Host values in a type that a device can hold."""
+    values = moves.to_numpy(obj, None if dtype is None else check_dtype(dtype))
+    return values.astype(check_dtype(values.dtype), copy=False)

@@ -1,0 +1,88 @@
+"""Errors on their way to a waiter."""
+
+from __future__ import annotations
+
+import os
+
+from halden.errors import DependencyError, DeviceLostError, KernelError
+from halden.runtime.process import log
+
+
+class Failure:
+    """An error that stops a queue until some wait has raised it.
+
+    A queue that depends on failed work gets a failure of its own, with the first as `source`.
+    Raising it settles the sources too. Raising a source settles it only if the queue has skipped
+    nothing, since its waiter would otherwise take skipped work for done.
+    """
+
+    __slots__ = ("error", "raised", "skipped", "source", "through_semaphore")
+
+    def __init__(
+        self, error: BaseException, source: Failure | None = None, through_semaphore: bool = False
+    ) -> None:
+        self.error = error
+        self.source = source
+        self.through_semaphore = through_semaphore
+        self.raised = False
+        self.skipped = False
+        if source is None:
+            _unraised[self] = None
+
+    def derive(self, through_semaphore: bool = False) -> Failure:
+        return Failure(self.error, self, through_semaphore)
+
+    @property
+    def active(self) -> bool:
+        failure = self
+        while not failure.raised:
+            if failure.skipped or failure.through_semaphore or failure.source is None:
+                return True
+            failure = failure.source
+        return False
+
+    def take(self, through_semaphore: bool = False) -> BaseException:
+        """Settles this failure, and gives the exception that the waiter must raise."""
+        secondary = through_semaphore
+        failure: Failure | None = self
+        while failure is not None:
+            secondary |= failure.raised or failure.through_semaphore
+            failure.raised = True
+            _unraised.pop(failure, None)
+            failure = failure.source
+        return consequence(self.error) if secondary else self.error
+
+
+def consequence(cause: BaseException) -> BaseException:
+    """A new exception for each waiter, so that their tracebacks do not pile up on one."""
+    error: BaseException
+    if isinstance(cause, KernelError | DeviceLostError):
+        error = type(cause)(*cause.args)
+        error.__dict__.update(cause.__dict__)
+    else:
+        error = DependencyError(f"the awaited work failed: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
+_unraised: dict[Failure, None] = {}
+os.register_at_fork(after_in_child=_unraised.clear)
+
+
+def remember(failure: Failure) -> None:
+    """Has a derived failure logged unless a wait raises it."""
+    _unraised[failure] = None
+
+
+def forget(failure: Failure) -> None:
+    """Keeps an error that its owner already knows of out of the log."""
+    _unraised.pop(failure, None)
+
+
+def log_unraised(keep: int = 0) -> None:
+    """Logs all but the newest `keep` errors that no wait has raised. Needs no lock."""
+    if len(_unraised) <= keep:
+        return
+    for failure in list(_unraised)[: len(_unraised) - keep]:
+        _unraised.pop(failure, None)
+        log.error("queued work failed, and nothing waited for it", exc_info=failure.error)

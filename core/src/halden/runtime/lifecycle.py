@@ -1,0 +1,80 @@
+"""What happens to open devices at exit and after a fork."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import time
+
+from halden.errors import DeviceLostError, HalError
+from halden.runtime import output, scheduler
+from halden.runtime.device_state import DeviceState
+from halden.runtime.failure import Failure, forget, log_unraised
+from halden.runtime.process import LOCK, log
+from halden.runtime.track import backlogged
+from halden.runtime.waiting import Deadline
+
+#: How long exit waits for ready work. Held work is not waited for.
+EXIT_SECONDS = 2.0
+
+
+def _at_exit() -> None:
+    devices = [device for device in DeviceState.opened if not device.stopped]
+    try:
+        if devices:
+            _finish_ready_work(devices, Deadline(EXIT_SECONDS))
+    except TimeoutError:
+        log.info("exiting with device work unfinished")
+    except KeyboardInterrupt:
+        pass
+    finally:
+        _stop(devices)
+    output.flush()
+    log_unraised()
+
+
+def _finish_ready_work(devices: list[DeviceState], deadline: Deadline) -> None:
+    while True:
+        with LOCK:
+            last = next((track.ready[-1] for track in backlogged if track.ready), None)
+        if last is None or last.done:
+            break
+        scheduler.wait_until_issued(last, deadline)
+    for device in devices:
+        for lane in list(device.lanes):
+            with contextlib.suppress(HalError):
+                lane.wait(lane.serial, deadline)
+                with LOCK:
+                    for track in list(lane.reporting):
+                        track.close_epoch()
+                lane.wait(lane.serial, deadline)
+
+
+def _stop(devices: list[DeviceState]) -> None:
+    """Gets our threads out of the drivers, whose own exit handlers run next."""
+    for device in devices:
+        device.stopped = True
+    # A reference that is never dropped leaves code and memory in use to the operating system.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(DeviceState.opened))
+    deadline = Deadline(0.2)
+    while deadline.remaining() and any(lane.watching for d in devices for lane in d.lanes):
+        time.sleep(0.002)
+
+
+def _in_child() -> None:
+    for device in DeviceState.opened:
+        device.stopped = True
+        device.lost = Failure(
+            DeviceLostError(
+                f"{device.uri} was opened before this process was forked, so its arrays and "
+                "queues cannot be used here; start processes with the 'spawn' method"
+            )
+        )
+        forget(device.lost)
+        for lane in device.lanes:
+            lane.fence = 0
+
+
+def install() -> None:
+    atexit.register(_at_exit)
+    os.register_at_fork(after_in_child=_in_child)

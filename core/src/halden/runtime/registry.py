@@ -1,0 +1,251 @@
+"""Finds plugins through their entry points. A broken one harms no other."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import pluggy
+
+from halden.backend import API_VERSION, DeviceFactory, hooks
+from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory
+from halden.errors import DriverUnavailableError, HalError
+from halden.records import DeviceInfo, DriverInfo
+
+GROUP = "halden.drivers"
+_NAME = re.compile(r"[a-z][a-z0-9_]*")
+
+#: Guards discovery and the table of open devices.
+table_lock = threading.RLock()
+os.register_at_fork(after_in_child=table_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@attrs.define(eq=False)
+class Driver:
+    """A plugin's driver, or the reason why the plugin gave none."""
+
+    name: str
+    distribution: str
+    version: str
+    factory: DeviceFactory | None = None
+    #: The module that its entry point names.
+    module: str = ""
+    problem: str | None = None
+    cause: BaseException | None = None
+    allocators: dict[str, AllocatorFactory] = attrs.field(factory=dict)
+    command_buffers: dict[str, CommandBufferFactory] = attrs.field(factory=dict)
+    _devices: Sequence[DeviceInfo] | None = None
+    _used_in: int | None = None
+
+    def require(self) -> DeviceFactory:
+        """The factory, which can compile even where there is no device."""
+        if self.factory is None:
+            raise self._unavailable(str(self.problem)) from self.cause
+        if self._used_in not in (None, os.getpid()) and not self.factory.survives_fork:
+            raise self._unavailable(
+                "it was used before this process was forked; start processes with the 'spawn' "
+                "method, or fork before the first use of halden"
+            )
+        self._used_in = self._used_in or os.getpid()
+        return self.factory
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        with table_lock:
+            factory = self.require()
+            if self._devices is None and self.problem is None:
+                try:
+                    self._devices = tuple(factory.devices())
+                except (Exception, SystemExit) as error:
+                    self.problem, self.cause = _describe(error), error
+            if not self._devices:
+                raise self._unavailable(self.problem or "it found no device") from self.cause
+            return self._devices
+
+    def info(self) -> DriverInfo:
+        reason, libraries = None, {}
+        try:
+            self.devices()
+        except DriverUnavailableError as error:
+            reason = self.problem or str(error)
+        try:
+            libraries = dict(self.require().libraries())
+        except (Exception, SystemExit) as error:
+            reason = reason or _describe(error)
+        return DriverInfo(
+            name=self.name,
+            available=reason is None,
+            reason=reason,
+            distribution=self.distribution,
+            version=self.version,
+            libraries=libraries,
+            allocators=tuple(self.allocators),
+            command_buffers=tuple(self.command_buffers),
+        )
+
+    def _unavailable(self, reason: str) -> DriverUnavailableError:
+        return DriverUnavailableError(f"the driver {self.name!r} is unavailable: {reason}")
+
+
+@attrs.define
+class _Plugin:
+    """What one entry point registered."""
+
+    origin: Driver
+    factories: list[DeviceFactory] = attrs.field(factory=list)
+    #: The attribute of `Driver` that each goes in, the driver, the name and the factory.
+    parts: list[tuple[str, str, str, Any]] = attrs.field(factory=list)
+
+
+_drivers: list[Driver] = []
+_discovered = False
+
+
+def all_drivers() -> list[Driver]:
+    global _discovered  # noqa: PLW0603
+    with table_lock:
+        if not _discovered:
+            _drivers[:] = _discover()
+            _discovered = True
+        return _drivers
+
+
+def find(name: str) -> Driver:
+    known = all_drivers()
+    matches = [driver for driver in known if driver.name == name]
+    if not matches:
+        names = ", ".join(sorted({driver.name for driver in known})) or "none"
+        raise DriverUnavailableError(
+            f"no plugin provides the driver {name!r} (installed: {names}); install its package, "
+            "or the extra of halden that has its name"
+        )
+    return max(matches, key=lambda driver: driver.factory is not None)
+
+
+def _discover() -> list[Driver]:
+    wanted = os.environ.get("HALDEN_PLUGINS")
+    plugins = []
+    for entry in importlib.metadata.entry_points(group=GROUP):
+        if wanted is None or entry.name in map(str.strip, wanted.split(",")):
+            plugins.append(_load(entry))
+    # Of two that want one name, the distribution named for it wins, whatever the file system says.
+    plugins.sort(key=lambda plugin: _precedence(plugin.origin))
+
+    rows: list[Driver] = []
+    by_name: dict[str, Driver] = {}
+    for plugin in plugins:
+        if plugin.origin.problem is not None:
+            rows.append(plugin.origin)
+        for factory in plugin.factories:
+            driver = attrs.evolve(
+                plugin.origin, name=factory.name, allocators={}, command_buffers={}
+            )
+            owner = by_name.setdefault(factory.name, driver)
+            if owner is driver:
+                driver.factory = factory
+            else:
+                driver.problem = _taken(f"the driver name {factory.name!r}", owner, driver)
+            rows.append(driver)
+    _attach_parts(plugins, by_name, rows)
+    return sorted(rows, key=lambda driver: (driver.name, driver.factory is None))
+
+
+def _attach_parts(plugins: list[_Plugin], by_name: dict[str, Driver], rows: list[Driver]) -> None:
+    parts = [(plugin, part) for plugin in plugins for part in plugin.parts]
+
+    def is_own(plugin: _Plugin, driver_name: str) -> bool:
+        driver = by_name.get(driver_name)
+        return driver is not None and any(f is driver.factory for f in plugin.factories)
+
+    parts.sort(key=lambda item: not is_own(item[0], item[1][1]))
+    for plugin, (kind, driver_name, name, factory) in parts:
+        driver = by_name.get(driver_name)
+        displaced = any(f.name == driver_name for f in plugin.factories)
+        if driver is None or (displaced and not is_own(plugin, driver_name)):
+            continue
+        table = getattr(driver, kind)
+        if name in table:
+            what = f"the name {name!r} among the {kind.replace('_', ' ')} of {driver_name!r}"
+            rows.append(attrs.evolve(plugin.origin, problem=_taken(what, None, plugin.origin)))
+        else:
+            table[name] = factory
+
+
+def _load(entry: importlib.metadata.EntryPoint) -> _Plugin:
+    package = entry.dist
+    origin = Driver(entry.name, package.name if package else "", package.version if package else "")
+    plugin = _Plugin(origin)
+    try:
+        origin.module = entry.module
+        module = entry.load()
+        version = getattr(module, "API_VERSION", None)
+        if version != API_VERSION:
+            raise DriverUnavailableError(
+                f"it is written for version {version} of the plugin interface, and this halden "
+                f"has version {API_VERSION}"
+            )
+        # A manager each, so that an exception in one plugin's hook cannot cut another's short.
+        manager = pluggy.PluginManager("halden")
+        manager.add_hookspecs(hooks)
+        manager.register(module, entry.name)
+        manager.check_pending()
+        manager.hook.halden_register_device_factories(register=_factory_taker(plugin))
+        manager.hook.halden_register_allocators(register=_part_taker(plugin, "allocators"))
+        manager.hook.halden_register_command_buffers(
+            register=_part_taker(plugin, "command_buffers")
+        )
+        if not (plugin.factories or plugin.parts):
+            raise DriverUnavailableError("it registered nothing; are its hooks marked @hookimpl?")
+    except (Exception, SystemExit) as error:
+        origin.cause = error
+        origin.problem = (
+            f"its plugin failed to load: {_describe(error)}; upgrade or uninstall "
+            f"{origin.distribution}"
+        )
+        return _Plugin(origin)
+    return plugin
+
+
+def _factory_taker(plugin: _Plugin) -> Callable[[DeviceFactory], None]:
+    def register(factory: DeviceFactory) -> None:
+        if not isinstance(factory, DeviceFactory):
+            raise TypeError(f"expected a DeviceFactory instance, not {factory!r}")
+        for name in (factory.name, factory.default_allocator, factory.default_command_buffer):
+            _check_name(name)
+        plugin.factories.append(factory)
+
+    return register
+
+
+def _part_taker(plugin: _Plugin, kind: str) -> Callable[[str, str, Any], None]:
+    def register(driver: str, name: str, factory: Any) -> None:
+        if not callable(factory):
+            raise TypeError(f"expected a class or function, not {factory!r}")
+        plugin.parts.append((kind, _check_name(driver), _check_name(name), factory))
+
+    return register
+
+
+def _check_name(name: object) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ValueError(f"a name must be lower-case letters, digits and underscores: {name!r}")
+    return name
+
+
+def _precedence(origin: Driver) -> tuple[bool, str, str]:
+    distribution = re.sub(r"[-_.]+", "-", origin.distribution).lower()
+    named_for_it = distribution in (f"halden-{origin.name}".replace("_", "-"), "halden-core")
+    return not named_for_it, distribution, origin.name
+
+
+def _taken(what: str, owner: Driver | None, loser: Driver) -> str:
+    by = f" by {owner.distribution}" if owner else ""
+    return f"{what} is already taken{by}; rename it or uninstall {loser.distribution}"
+
+
+def _describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, HalError) else f"{type(error).__name__}: {error}"

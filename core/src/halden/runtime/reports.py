@@ -1,0 +1,85 @@
+"""Turns the words that a kernel wrote for the host into errors, text and Python values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halden.compiler import status
+from halden.compiler.signature import Field, KernelInfo, ScalarType, Site, Type
+from halden.errors import KernelError, kernel_error_type
+
+#: Every kernel that has been loaded, by id. A report can outlive its kernel.
+kernels: dict[int, KernelInfo] = {}
+
+_CONVERSIONS = {"r": repr, "s": str, "a": ascii}
+_LOOP_LIMIT = (
+    "the driver stops a work item after ",
+    " loop rounds in all, so the results are wrong; spread the work over more items, or use a "
+    "hardware device",
+)
+
+
+def find_site(kernel_id: int, number: int) -> tuple[KernelInfo, Site]:
+    info = kernels.get(kernel_id)
+    if info is not None and number == status.LOOP_LIMIT_SITE:
+        parts = (_LOOP_LIMIT[0], Field(0), _LOOP_LIMIT[1])
+        return info, Site((info.location,), parts, (ScalarType(Type.I64, True),), "RuntimeError")
+    if info is None or number >= len(info.sites):
+        raise KernelError("a kernel's report is corrupt; unchecked code wrote out of bounds")
+    return info, info.sites[number]
+
+
+def read_values(site: Site, words: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(map(_read_value, site.types, words))
+
+
+def _read_value(kind: ScalarType, word: int) -> Any:
+    value = np.frombuffer(word.to_bytes(8, "little"), kind.type.dtype, 1)[0]
+    return value.item() if kind.weak else value
+
+
+def _render(site: Site, values: Sequence[Any]) -> str:
+    def field(part: Field) -> str:
+        value = values[part.index]
+        if part.conversion:
+            return format(_CONVERSIONS[part.conversion](value), part.spec)
+        try:
+            return format(value, part.spec)
+        except (ValueError, OverflowError):  # Such as "c" with a value that is no character.
+            return str(value)
+
+    return "".join(part if isinstance(part, str) else field(part) for part in site.parts)
+
+
+def read_error(block: list[int]) -> KernelError:
+    """The exception for a claimed status block."""
+    try:
+        info, site = find_site(block[status.KERNEL_ID], block[status.SITE])
+    except KernelError as corrupt:
+        return corrupt
+    values = read_values(site, block[status.VALUES :])
+    work_item = tuple(block[status.WORK_ITEM : status.WORK_ITEM + info.rank])
+    lines = [
+        _render(site, values) or site.exception,
+        f"in kernel {info.name!r}, work item {work_item} (most recent call last):",
+    ]
+    for frame in site.frames:
+        lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+        lines.append(f"    {frame.text.strip()}")
+    error_type = kernel_error_type(site.exception)
+    return error_type("\n".join(lines), info.name, work_item, site.frames, values)
+
+
+def read_output(records: NDArray[np.uint64], dropped: int) -> tuple[str, int]:
+    """The text of an output block's records, which end at the first that did not fit."""
+    words: list[int] = records.tolist()
+    pieces = []
+    position = 0
+    while position + 1 < len(words) and words[position]:
+        _, site = find_site(words[position], words[position + 1])
+        end = position + 2 + len(site.types)
+        pieces.append(_render(site, read_values(site, words[position + 2 : end])))
+        position = end
+    return "".join(pieces), dropped

@@ -1,0 +1,223 @@
+"""Allocations as the scheduler sees them, and the views that buffers and arrays share."""
+
+from __future__ import annotations
+
+import weakref
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halden.backend import Allocation
+from halden.records import MemoryKind
+from halden.runtime.layout import Layout, phantom
+from halden.runtime.ledger import NO_LEASE, Lease, Ledger
+from halden.runtime.mapped import host_bytes
+
+if TYPE_CHECKING:
+    from halden.runtime.device_state import DeviceState
+    from halden.runtime.track import Track
+
+
+class Mode(IntEnum):
+    READ = 0
+    UPDATE = 1
+    #: Writes every byte of the range, so what was there before does not matter.
+    OVERWRITE = 2
+
+
+class Hold:
+    """Keeps a block from being reused. Its storage has one, and so has all unissued work."""
+
+    __slots__ = ("__weakref__",)
+
+
+class Ticket(weakref.ref[Hold]):
+    """Arrives on a release list when the last reference to a hold is gone.
+
+    Its callback is a bound C method, so releasing takes no lock and runs no Python code that
+    could swallow a Ctrl-C.
+    """
+
+    __slots__ = ("block",)
+    block: Block
+
+
+class Block(Ledger):
+    """Memory from a backend, or from another library, with the record of its use."""
+
+    __slots__ = ("allocation", "exported", "owner", "ticket")
+
+    def __init__(self, allocation: Allocation, owner: Any = None) -> None:
+        super().__init__()
+        self.allocation = allocation
+        #: What keeps foreign memory valid.
+        self.owner = owner
+        #: Another library may have queued work on it that no lease shows.
+        self.exported = False
+        self.ticket: Ticket | None = None
+
+
+class Storage:
+    """One user's tenure of a block, from allocation to release."""
+
+    __slots__ = ("__weakref__", "address", "block", "device", "hold", "nbytes", "readonly")
+
+    def __init__(self, device: DeviceState, block: Block, hold: Hold, nbytes: int) -> None:
+        self.device = device
+        self.block = block
+        self.hold: Hold | None = hold
+        self.address = block.allocation.address
+        self.nbytes = nbytes
+        self.readonly = False
+
+    def free(self) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        hold, self.hold = self.hold, None
+        if hold is not None:
+            self.block.revoke()
+
+    @property
+    def place(self) -> str:
+        return self.device.uri
+
+    @property
+    def memory(self) -> MemoryKind:
+        return self.block.allocation.memory
+
+    def alias(self) -> Storage:
+        """The same memory, through a storage that freeing this one does not reach."""
+        return Storage(self.device, self.block, self.check_live("the array"), self.nbytes)
+
+    def address_on(self, device: DeviceState) -> int:
+        return self.address
+
+    def home(self, device: DeviceState | None) -> DeviceState:
+        """The device whose memory serves work on `device`, or the host if that is None."""
+        return self.device
+
+    def host_bytes(self) -> NDArray[np.uint8]:
+        host = self.block.allocation.host
+        if host is None:
+            raise ValueError(
+                "the host cannot address device memory; allocate with memory='pinned' or 'mapped'"
+            )
+        return host_bytes(host, self.nbytes, self.hold)
+
+    def flush(self, offset: int = 0, nbytes: int | None = None) -> None:
+        if not self.block.allocation.coherent:
+            count = self.nbytes if nbytes is None else nbytes
+            self.device.call(self.device.allocator.flush, self.block.allocation, offset, count)
+
+    def invalidate(self, offset: int = 0, nbytes: int | None = None) -> None:
+        if not self.block.allocation.coherent:
+            count = self.nbytes if nbytes is None else nbytes
+            self.device.call(self.device.allocator.invalidate, self.block.allocation, offset, count)
+
+    def check_live(self, name: str) -> Hold:
+        hold = self.hold
+        if hold is None:
+            raise ValueError(f"{name} was freed, by free() or at the end of a scope")
+        return hold
+
+    def use(self, view: View, device: DeviceState, mode: Mode, name: str) -> Use:
+        """Checks that work on `device` may touch a view of this storage."""
+        hold = self.check_live(name)
+        if self.device is not device:
+            self.device.check()
+            raise ValueError(
+                f"{name} is on {self.device.uri} but the queue is on {device.uri}; "
+                f"copy it with .to({device.uri!r}), or use a queue of its device"
+            )
+        if mode and self.readonly:
+            raise ValueError(f"{name} is read-only, and would be written")
+        return Use(view, mode, self.block, hold)
+
+
+class View:
+    """Elements of a storage. The offset, in bytes, is that of the first element."""
+
+    __slots__ = ("__weakref__", "_address", "_layout", "_offset", "_reader", "_storage", "_writer")
+
+    def __init__(self, storage: Storage, offset: int, layout: Layout) -> None:
+        self._storage = storage
+        self._offset = offset
+        self._layout = layout
+        self._address = storage.address + offset
+        self._reader = self._writer = NO_LEASE
+
+
+class Use:
+    """One access by work that has not been issued yet."""
+
+    __slots__ = ("address", "block", "high", "hold", "ledger", "low", "mode", "view", "writes")
+
+    def __init__(self, view: View, mode: Mode, block: Block, hold: Hold) -> None:
+        self.view = view
+        self.mode = mode
+        self.writes = mode is not Mode.READ
+        self.block = block
+        #: Where pending and skipped work on the same data is listed.
+        self.ledger: Ledger = block
+        self.hold = hold
+        self.address = block.allocation.address + view._offset
+        self.low = view._offset + view._layout.low
+        self.high = view._offset + view._layout.high
+
+    def pinned_view(self) -> View:
+        """The same elements, through a storage that the user's free() does not reach."""
+        view = self.view
+        storage = Storage(view._storage.device, self.block, self.hold, view._storage.nbytes)
+        return View(storage, view._offset, view._layout)
+
+    def is_missing(self) -> bool:
+        """Whether the data must first be brought from another device."""
+        return False
+
+    def fetch(self) -> None:
+        """Brings it. Runs on a thread of its own, without the lock."""
+
+    def record(self, track: Track, serial: int) -> Lease:
+        lease = self.block.record(track, self.low, self.high, self.writes, serial)
+        if not (self.block.pending or self.block.taints):
+            _grant(self.view, lease, track)
+        return lease
+
+
+def admit(view: View, track: Track, writes: bool) -> bool:
+    """Lets the hot path use a view for the first time, if it has nothing to wait for."""
+    storage, layout = view._storage, view._layout
+    if storage.device is not track.device or storage.hold is None or (writes and storage.readonly):
+        return False
+    offset = view._offset
+    lease = storage.block.admit(track, offset + layout.low, offset + layout.high, writes)
+    return lease is not None and _grant(view, lease, track)
+
+
+def _grant(view: View, lease: Lease, track: Track) -> bool:
+    if view._storage.device is not track.device:
+        return False
+    if lease.writes:
+        view._writer = lease
+    else:
+        view._reader = lease
+    lease.grant = track
+    # Looked at after the grant, since free() on another thread does not wait for the lock.
+    if view._storage.hold is None:
+        lease.grant = None
+    return lease.grant is track
+
+
+def overlap(first: View, second: View) -> bool:
+    """Whether two views share a byte. Where that is too hard to tell, they are taken to."""
+    if first._storage is not second._storage:
+        return False
+    try:
+        return np.shares_memory(
+            phantom(first._layout, first._offset),
+            phantom(second._layout, second._offset),
+            max_work=10_000,  # type: ignore[arg-type]
+        )
+    except np.exceptions.TooHardError:
+        return True

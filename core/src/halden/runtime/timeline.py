@@ -1,0 +1,153 @@
+"""Semaphore waits and signals as operations of a queue. Methods need the scheduler lock."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from halden.runtime.epoch import Verdict
+from halden.runtime.failure import Failure, remember
+from halden.runtime.operation import Obstacle, Operation
+from halden.runtime.process import to_the_end
+from halden.runtime.semaphore import Semaphore, listen, stop_listening
+from halden.runtime.track import Track
+
+_numbers = itertools.count()
+
+
+class _Promise(Verdict):
+    """Whether an issued signal will come true."""
+
+    __slots__ = ()
+    through_semaphore = True
+
+
+class Signal(Operation):
+    """From the moment that it is ready it is a promise, which releases the queues that wait."""
+
+    __slots__ = ("_suspects", "number", "promise", "semaphore", "value")
+
+    def __init__(self, track: Track, semaphore: Semaphore, value: int) -> None:
+        super().__init__(track)
+        self.semaphore = semaphore
+        self.value = value
+        self.number = next(_numbers)
+        #: Set once it is on the device.
+        self.promise: _Promise | None = None
+        self._suspects: list[Verdict] = []
+
+    def became_ready(self) -> None:
+        self.semaphore._promise(self)
+
+    def issue(self) -> bool:
+        track = self.track
+        track.close_epoch()
+        self._suspects = list(track.suspects)
+        if track.lane.reached < track.serial:
+            track.advance()
+            track.lane.marker(track.serial)
+        to_the_end(self._publish)
+        return True
+
+    def _publish(self) -> None:
+        self.promise = self.promise or _Promise(self.track)
+        self.track.lane.when(self.promise.serial, self._come_true)
+        self.semaphore._promise(self)
+        if self.track.device.tracer:
+            self.track.device.tracer.signal(self.track, self.semaphore, self.value)
+
+    def _come_true(self) -> None:
+        promise, semaphore = self.promise, self.semaphore
+        if promise is None or promise.settled:
+            return
+        failure = self.track.device.lost
+        for verdict in self._suspects:
+            # This lane waited for it, so it has finished, even if its own watcher is behind.
+            if not verdict.settled:
+                verdict.lane.retire(verdict.serial)
+            failure = failure or verdict.failure
+        self._suspects = []
+        semaphore._withdraw(self)
+        if failure is not None:
+            semaphore._fail(failure if failure is self.track.device.lost else self._own(failure))
+        elif semaphore._failure is None:
+            try:
+                semaphore._check_rises(self.value)
+                semaphore._advance(self.value)
+            except ValueError as error:
+                self.track.fail(Failure(error))
+        promise.settle(semaphore._failure)
+
+    def _own(self, failure: Failure) -> Failure:
+        """This queue's share of a failure, so that the semaphore's waiter settles it too."""
+        own = self.track.failure
+        return own if own is not None and own.error is failure.error else failure
+
+    def skipped(self, failure: Failure) -> None:
+        self.semaphore._withdraw(self)
+        self.semaphore._fail(failure)
+
+
+class Wait(Operation):
+    """Holds its queue until the value is reached or promised. A promise is awaited on the device."""
+
+    __slots__ = ("_listening", "_semaphore", "_value")
+
+    def __init__(self, track: Track, semaphore: Semaphore, value: int) -> None:
+        super().__init__(track)
+        self._semaphore = semaphore
+        self._value = value
+        self._listening: dict[bool, Any] = {}
+
+    def can_be_ready(self) -> bool:
+        semaphore = self._semaphore
+        if semaphore._is_over(self._value) or semaphore._promised(self._value):
+            return True
+        self._listen(held=True)
+        return False
+
+    def became_ready(self) -> None:
+        semaphore = self._semaphore
+        signal = None if semaphore._is_over(self._value) else semaphore._promised(self._value)
+        self.awaits = signal
+
+    def try_now(self) -> bool:
+        return self._semaphore._failure is None and super().try_now()
+
+    def own_obstacle(self) -> Obstacle:
+        semaphore = self._semaphore
+        if semaphore._is_over(self._value):
+            return None
+        signal = semaphore._promised(self._value)
+        if signal and signal.promise and signal.track.device is self.track.device:
+            return None
+        self._listen(held=False)
+        return signal if signal and not signal.done else True
+
+    def issue(self) -> bool:
+        semaphore, track = self._semaphore, self.track
+        if semaphore._failure is not None:
+            failure = semaphore._failure.derive(through_semaphore=True)
+            if not semaphore._failure.raised:
+                remember(failure)
+            track.fail(failure)
+            return True
+        signal = None if semaphore._value >= self._value else semaphore._promised(self._value)
+        if signal and signal.promise and signal.track is not track:
+            track.lane.follow(signal.promise.lane, signal.promise.serial)
+            track.rely_on(signal.promise)
+            track.advance()
+        if track.device.tracer:
+            track.device.tracer.wait(track, semaphore, self._value)
+        return True
+
+    def finish(self) -> None:
+        for held, entry in self._listening.items():
+            stop_listening(self._semaphore._held if held else self._semaphore._listeners, entry)
+        super().finish()
+        self.awaits = None
+
+    def _listen(self, held: bool) -> None:
+        if held not in self._listening:
+            entries = self._semaphore._held if held else self._semaphore._listeners
+            self._listening[held] = listen(entries, self._value, self.track.rouse)
