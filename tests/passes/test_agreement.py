@@ -162,3 +162,16 @@ def test_printed_values_keep_their_bits():
 
     runs = agree(show, (np.array([-1.5, 2], "float16"), np.array([-3, 4], "int8")), (3,))
     assert runs["lower"].output[0] == 12
+
+
+def test_a_result_that_only_some_paths_have_assigned():
+    def choose(a, i):
+        for k in range(i):
+            if a[k] > 5:
+                return k
+        return -1
+
+    def kernel(out, a):
+        out[hal.global_id(0)] = choose(a, hal.global_id(0))
+
+    agree(kernel, (np.zeros(9), np.arange(9.0)), (9,))

@@ -68,7 +68,7 @@ def counting(out, a, p):
     k = 0
     for _ in range(p % 8):
         cells[k] = 1
-        k += 1
+        k += 1  # noqa: SIM113
 
 
 @pytest.mark.parametrize(

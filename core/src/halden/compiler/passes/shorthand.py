@@ -16,6 +16,10 @@ def u32(number: int) -> ir.Const:
     return ir.Const(number, Type.U32)
 
 
+def zero(type: Type) -> ir.Const:
+    return ir.Const(type.dtype.type(0).item(), type)
+
+
 def _like(left: ir.Expr, right: ir.Expr | int) -> ir.Expr:
     return ir.Const(right, left.type) if isinstance(right, int) else right
 

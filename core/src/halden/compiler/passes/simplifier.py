@@ -19,7 +19,7 @@ from halden.compiler.passes import control, folding
 from halden.compiler.passes.builder import Builder
 from halden.compiler.passes.hoisting import Region
 from halden.compiler.passes.inputs import Input
-from halden.compiler.passes.shorthand import all_of
+from halden.compiler.passes.shorthand import all_of, zero
 from halden.compiler.passes.values import Linear, Span, Value, operator, type_span
 from halden.compiler.signature import Type
 
@@ -44,6 +44,8 @@ class Simplifier:
         self._block = block
         self._scope, self._facts = self.builder.scope, self.builder.facts
         self._homed = control.merged_variables(block) | set(outputs)
+        #: Homes that some path may not have assigned. A select reads them even on that path.
+        self._unsure: dict[ir.Var, None] = {}
         self._region: Region | None = None
         self._split_loops = False
         #: During a trial run of a loop, the spans of all that is assigned to each variable.
@@ -57,7 +59,7 @@ class Simplifier:
         """With `split_loops`, a loop whose checks can be hoisted gets a fast and a checked copy."""
         self._region, self._split_loops = region, split_loops
         self._statements(self._block)
-        return tuple(self.builder.out)
+        return *(ir.Assign(home, zero(home.type)) for home in self._unsure), *self.builder.out
 
     # Expressions.
 
@@ -89,6 +91,7 @@ class Simplifier:
         if isinstance(known, Value):
             return known
         if isinstance(leaf, ir.Var) and leaf in self._homed:
+            self._unsure[leaf] = None
             return self._from_home(leaf, None)
         return self.builder.made[leaf]
 
