@@ -76,7 +76,7 @@ def _apply(
     if isinstance(function, MethodType):
         receiver = constant(function.__self__, name.rpartition(".")[0])
         return _apply(t, Static(function.__func__), (receiver, *args), keywords, name)
-    if isinstance(function, FunctionType) and not _is_foreign(function):
+    if isinstance(function, FunctionType) and (_is_foreign(t.kernel) or not _is_foreign(function)):
         scope = _function_scope(t, function)
         bind(b, scope, args, keywords, functools.partial(t.captures.default, function))
         return _inline(t, scope)

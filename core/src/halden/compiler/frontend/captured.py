@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
@@ -96,18 +95,24 @@ class Captures:
             isinstance(holder, ModuleType) and holder.__name__ in _FIXED_MODULES
         ):
             return constant(value, path)
-        if isinstance(value, MethodType):
-            # Each read makes a new method object, so watch the function behind it.
-            kind = holder if isinstance(holder, type) else type(holder)
-            if inspect.getattr_static(kind, name, None) is value.__func__:
-                self.read(kind, name)
-        elif not isinstance(value, BuiltinMethodType) or getattr(holder, name) is value:
-            if hasattr(type(holder), "__dlpack__"):
-                raise unexpected(owner, "a constant")
-            if getattr(holder, name) is not value:
-                raise Refusal(
-                    f"{path} is computed anew at each read, so a kernel cannot capture it",
-                    "pass it as an argument, or read it into a variable outside the kernel",
-                )
+        if hasattr(type(holder), "__dlpack__") and not callable(value):
+            raise unexpected(owner, "a constant")
+        if getattr(holder, name) is value:
             self._assume("attribute", holder, name, value)
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            self._assume_method(holder, name)
+        else:
+            raise Refusal(
+                f"{path} is computed anew at each read, so a kernel cannot capture it",
+                "pass it as an argument, or read it into a variable outside the kernel",
+            )
         return constant(value, path)
+
+    def _assume_method(self, holder: object, name: str) -> None:
+        """Each read makes a new method object, so this watches the places where it is looked up."""
+        owners = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
+        for namespace in (getattr(owner, "__dict__", {}) for owner in owners):
+            if name in namespace:
+                self._assume("item", namespace, name, namespace[name])
+                return
+            self._assume("absent", namespace, name, None)

@@ -25,11 +25,15 @@ from halden.compiler.signature import Type
 
 _NAMES = ", ".join(scalar_type.value for scalar_type in Type)
 
+_EXACT = ir.PRIMITIVE_MATH - {"fma"} | {"fmod", "copysign"}
+_ROUNDED = _EXACT | ir.LIBRARY_MATH - {"nextafter"}
 
-def cast(b: Builder, expr: ir.Expr, type: Type) -> ir.Expr:
+
+def cast(b: Builder, value: Scalar, type: Type) -> ir.Expr:
     """C's conversion, which never raises."""
+    expr = value.expr
     if expr.type is Type.F64 and type is Type.F32:
-        return _narrow(b, expr)
+        return _narrow(b, expr, value.weak)
     if expr.type.is_float and type.is_integer and type.bits < 64 and type is not Type.I32:
         # As compiled NumPy does, so that a value a little out of range wraps.
         expr = fold.cast(widen(expr), Type.I64 if type is Type.U32 else Type.I32)
@@ -57,21 +61,23 @@ def as_float32(b: Builder, expr: ir.Expr) -> ir.Expr | None:
     return None
 
 
-def _narrow(b: Builder, expr: ir.Expr) -> ir.Expr:
+def _narrow(b: Builder, expr: ir.Expr, weak: bool) -> ir.Expr:
     """Rounds to float32. One operation on float32 values is done in float32 instead.
 
     For arithmetic and square roots that gives the same bits, since float64 is over twice as wide.
+    A function of the math module keeps the error bound of float32. One that was asked for as an
+    np.float64 stays float64.
     """
     source = b.definition(expr)
     if isinstance(source, ir.Cast):
         return fold.cast(source.value, Type.F32)
     if isinstance(source, ir.Unary):
-        return fold.unary(source.op, _narrow(b, source.value))
+        return fold.unary(source.op, _narrow(b, source.value, weak))
     if isinstance(source, ir.Binary):
         left, right = as_float32(b, source.left), as_float32(b, source.right)
         if left and right:
             return fold.binary(source.op, left, right)
-    if isinstance(source, ir.Math) and source.name not in ("nextafter", "fma"):
+    if isinstance(source, ir.Math) and source.name in (_ROUNDED if weak else _EXACT):
         args = [narrow for arg in source.args if (narrow := as_float32(b, arg))]
         if len(args) == len(source.args):
             return b.bind(fold.call(source.name, *args))
@@ -82,12 +88,12 @@ def promote(b: Builder, value: Scalar, type: Type) -> ir.Expr:
     """An operand in the type of its operation. A Python int must fit."""
     if value.weak and value.type is Type.I64 and type.is_integer:
         return _checked_integer(b, value, type)
-    return cast(b, value.expr, type)
+    return cast(b, value, type)
 
 
 def _checked_integer(b: Builder, value: Scalar, type: Type) -> ir.Expr:
     if type in value.fits or fold.holds(type, value.type):
-        return cast(b, value.expr, type)
+        return cast(b, value, type)
     (low, high), (least, most) = fold.limits(type), fold.limits(value.type)
     expr = b.bind(value.expr)
     if value.weak and b.unconditional and isinstance(expr, ir.Var) and expr in b.words:
@@ -138,7 +144,7 @@ def construct(b: Builder, value: Value, type: Type, storing: bool = False) -> ir
             if scalar.type.is_float:
                 return truncate(b, scalar.expr, type)
             return _checked_integer(b, scalar, type)
-        return cast(b, scalar.expr, type)
+        return cast(b, scalar, type)
 
     return flow.as_expr(b, convert, value)
 
@@ -146,7 +152,9 @@ def construct(b: Builder, value: Value, type: Type, storing: bool = False) -> ir
 def truth(b: Builder, value: Value) -> ir.Expr:
     match value:
         case Scalar() | Either():
-            return flow.as_expr(b, lambda scalar: cast(b, widen(scalar.expr), Type.BOOL), value)
+            return flow.as_expr(
+                b, lambda scalar: cast(b, Scalar(widen(scalar.expr)), Type.BOOL), value
+            )
         case Tuple():
             return fold.const(bool(value.items), Type.BOOL)
         case Range():

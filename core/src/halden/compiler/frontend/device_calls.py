@@ -27,8 +27,8 @@ from halden.compiler.frontend.values import (
 )
 from halden.compiler.signature import MAX_RANK, ScalarType, Type
 
-#: For one local array. A GPU reserves it for every work item that can be resident.
-MAX_LOCAL_BYTES = 16 << 10
+#: For all local arrays together. A GPU reserves it for every work item that can be resident.
+MAX_LOCAL_BYTES = 32 << 10
 #: Past any device. Each has its own limit, which the launch checks.
 _MAX_SHARED_BYTES = 1 << 30
 MAX_HOSTCALL_ARGUMENTS = status.MAILBOX_WORDS - status.MAILBOX_VALUES

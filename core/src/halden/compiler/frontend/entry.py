@@ -11,6 +11,7 @@ from halden.compiler import ir
 from halden.compiler.frontend import calls, finishing, fold, sequences, source, uniformity
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.captured import Captures
+from halden.compiler.frontend.device_calls import MAX_LOCAL_BYTES
 from halden.compiler.frontend.diagnostics import Refusal, compile_error
 from halden.compiler.frontend.scope import Scope
 from halden.compiler.frontend.statements import Translator
@@ -89,6 +90,12 @@ def _kernel(t: Translator) -> ir.Kernel:
     name, (location,) = t.kernel.__name__, top.frames()
     info = KernelInfo(name, parameters, signature.rank, signature.group_size, location)
     kernel = finishing.finish(b, info)
+    local = sum(each.size * each.type.size for each in kernel.scratch if each.space == "local")
+    if local > MAX_LOCAL_BYTES:
+        raise Refusal(
+            f"its local arrays have {local:,} bytes in all; the limit is {MAX_LOCAL_BYTES:,}",
+            "make one array and pass it to the helpers, or pass a device array as working space",
+        )
     _require_uniform(b, kernel)
     return kernel
 

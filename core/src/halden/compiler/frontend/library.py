@@ -320,7 +320,7 @@ def _bit_length(b: Builder, value: Scalar, /) -> Value:
 
 METHODS: dict[str, Handler] = {
     "astype": lambda b, value, /, dtype: Scalar(
-        conversions.cast(b, value.expr, conversions.dtype(dtype))
+        conversions.cast(b, value, conversions.dtype(dtype))
     ),
     "view": _view,
     "item": _item,

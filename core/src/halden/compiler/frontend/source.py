@@ -125,13 +125,16 @@ def _stored_texts(function: FunctionType) -> Iterator[_Text]:
 def _strings_of_callers(name: str) -> Iterator[_Text]:
     """The text given to `exec` is usually still a variable or a constant of some caller."""
     mark = "lambda" if name == "<lambda>" else f"def {name}"
+    seen: set[int] = set()
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_CALLERS_SEARCHED):
         if frame is None:
             return
         with contextlib.suppress(Exception):
-            for value in (*frame.f_locals.values(), *frame.f_code.co_consts):
-                if type(value) is str and mark in value:
+            variables = *frame.f_locals.values(), *frame.f_globals.values()
+            for value in (*variables, *frame.f_code.co_consts):
+                if type(value) is str and mark in value and id(value) not in seen:
+                    seen.add(id(value))
                     yield [value]
         frame = frame.f_back
 

@@ -1,0 +1,28 @@
+"""Random kernels agree with plain Python on the CPU."""
+
+import attrs
+import pytest
+
+import halden as hal
+from halden.testing import random_kernels
+
+BATCH = 20
+
+
+@pytest.mark.parametrize("first", range(100, 300, BATCH))
+def test_random_kernels_agree_with_python(first, capsys):
+    status = random_kernels.main(["--device=cpu", f"--seed={first}", f"--count={BATCH}"])
+    assert (capsys.readouterr().out, status) == (
+        f"{BATCH} of {BATCH} kernels agree with Python on cpu:0\n",
+        0,
+    )
+
+
+def test_a_wrong_value_or_a_missing_error_is_noticed():
+    case = next(c for c in map(random_kernels.make_case, range(9)) if not c.errors)
+    with hal.use("cpu"):
+        assert "raised nothing" in random_kernels.disagreement(
+            attrs.evolve(case, errors={0: IndexError()})
+        )
+        case.outputs[0][3, 4] ^= 1
+        assert "ints[3, 4]" in random_kernels.disagreement(case)
