@@ -13,7 +13,9 @@ from halden.records import MemoryKind
 from halden.runtime import creation, current, moves, scheduler, transfer
 from halden.runtime import device as devices
 from halden.runtime.layout import Layout, dense, strided
+from halden.runtime.process import locked
 from halden.runtime.storage import Mode, View
+from halden.runtime.track import Track
 from halden.runtime.waiting import Deadline
 from halden.runtime.work import take_turn
 
@@ -130,6 +132,11 @@ class Buffer(_Memory):
         values = storage.host_bytes()[self._offset : self._offset + self.nbytes]
         values.flags.writeable = not storage.readonly
         track = transfer.reading_track(self, storage.device, mode)
+        with locked():
+            last = track.last_pending()
+        if last is not None:
+            scheduler.wait_until_issued(last, deadline)
+        track = Track(track.lane)  # Its own, so that the current queue goes on meanwhile.
         with take_turn(track, [use], deadline) as turn:
             scheduler.wait_for_serial(track, turn.mark(), deadline)
             storage.invalidate(self._offset, self.nbytes)

@@ -122,10 +122,11 @@ class CommandBuffer:
         """Ends the recording, and gives the command buffer."""
         self._check_recording()
         segments: list[_Segment | Step] = []
-        for on_host, steps in itertools.groupby(
+        for on_host, group in itertools.groupby(
             self._steps, lambda step: executable.needs_host(self._device, step)
         ):
-            segments += list(steps) if on_host else [_Segment(self._device, list(steps))]
+            steps = list(group)
+            segments += steps if on_host else [_Segment(self._device, steps)]
         self._segments = segments
         return self
 
@@ -192,12 +193,7 @@ class _Segment:
         self._label = f"submit {len(steps)} commands"
         self._footprint = _footprint(steps)
         #: One of each distinct step that is valid only for some bindings.
-        self._delicate = {
-            (type(step.command), *((o.view._storage, o.view._offset, o.view._layout) for o in step.operands), step.code): step
-            for step in steps
-            if (isinstance(step.command, Copy | Dispatch) or _is_strided_copy(step))
-            and any(isinstance(o.view._storage, SlotStorage) for o in step.operands)
-        }.values()  # fmt: skip
+        self._delicate = {_identity(step): step for step in steps if _is_delicate(step)}.values()
 
     def operation(self, track: Track, bindings: Sequence[Any], values: list[int]) -> Operation:
         device, plan = self._device, self._plan
@@ -207,7 +203,7 @@ class _Segment:
         for origin, view, mode in self._footprint:
             name = "a recorded array"
             if isinstance(origin, SlotStorage):
-                view, name = _bind(view, bindings), f"bindings[{origin.number}]"  # noqa: PLW2901
+                view, name = _bind(view, bindings), f"bindings[{origin.number}]"
             use = view._storage.use(view, device, mode, name)
             sharers = origins.setdefault(use.block, [])
             in_order = in_order or any(
@@ -237,8 +233,15 @@ class _Segment:
             raise ValueError("with these bindings, the dst and src of a recorded copy overlap")
 
 
-def _is_strided_copy(step: Step) -> bool:
-    return isinstance(step.command, Launch) and moves.is_copy(step.code)
+def _is_delicate(step: Step) -> bool:
+    command = step.command
+    copies = isinstance(command, Copy) or (isinstance(command, Launch) and moves.is_copy(step.code))
+    rebinds = any(isinstance(o.view._storage, SlotStorage) for o in step.operands)
+    return rebinds and (copies or isinstance(command, Dispatch))
+
+
+def _identity(step: Step) -> tuple[Any, ...]:
+    return step.code, *((o.view._storage, o.view._offset, o.view._layout) for o in step.operands)
 
 
 def _footprint(steps: list[Step]) -> list[tuple[Storage, View, Mode]]:

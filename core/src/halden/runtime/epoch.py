@@ -103,7 +103,7 @@ class Epoch(Verdict):
 def _collect_output(block: Words) -> None:
     block.pull()
     end = min(status.OUTPUT_RECORDS + block.values[status.OUTPUT_CURSOR], status.OUTPUT_WORDS)
-    records = np.frombuffer(block.values, np.uint64)[status.OUTPUT_RECORDS : end].copy()
+    records = np.frombuffer(memoryview(block.values), np.uint64)[status.OUTPUT_RECORDS : end].copy()
     dropped = block.values[status.OUTPUT_DROPPED]
     if records.size or dropped:
         output.pending.append(functools.partial(reports.read_output, records, dropped))

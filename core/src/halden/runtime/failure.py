@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 
 from halden.errors import DependencyError, DeviceLostError, KernelError
 from halden.runtime.process import log
@@ -16,7 +18,7 @@ class Failure:
     nothing, since its waiter would otherwise take skipped work for done.
     """
 
-    __slots__ = ("error", "raised", "skipped", "source", "through_semaphore")
+    __slots__ = ("error", "raised", "related", "skipped", "source", "through_semaphore")
 
     def __init__(
         self, error: BaseException, source: Failure | None = None, through_semaphore: bool = False
@@ -26,6 +28,8 @@ class Failure:
         self.through_semaphore = through_semaphore
         self.raised = False
         self.skipped = False
+        #: Other queues' failures that a waiter for this one has waited for too, once known.
+        self.related: list[Callable[[], Failure | None]] = []
         if source is None:
             _unraised[self] = None
 
@@ -45,24 +49,37 @@ class Failure:
         """Settles this failure, and gives the exception that the waiter must raise."""
         secondary = through_semaphore
         failure: Failure | None = self
-        while failure is not None:
-            secondary |= failure.raised or failure.through_semaphore
+        while failure is not None and not secondary:
+            secondary = failure.raised or failure.through_semaphore
+            failure = failure.source
+        todo = [self]
+        while todo:
+            failure = todo.pop()
             failure.raised = True
             _unraised.pop(failure, None)
-            failure = failure.source
-        return consequence(self.error) if secondary else self.error
+            others = [failure.source, *(find() for find in failure.related)]
+            todo += [f for f in others if f and not f.raised and f.error is self.error]
+            failure.related = []
+        return consequence(self.error, dependent=True) if secondary else self.error
 
 
-def consequence(cause: BaseException) -> BaseException:
+def consequence(cause: BaseException, dependent: bool = False) -> BaseException:
     """A new exception for each waiter, so that their tracebacks do not pile up on one."""
     error: BaseException
     if isinstance(cause, KernelError | DeviceLostError):
-        error = type(cause)(*cause.args)
+        error = (_also_dependent(type(cause)) if dependent else type(cause))(*cause.args)
         error.__dict__.update(cause.__dict__)
     else:
         error = DependencyError(f"the awaited work failed: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
+
+
+@functools.cache
+def _also_dependent(kind: type[Exception]) -> type[Exception]:
+    if issubclass(kind, DependencyError):
+        return kind
+    return type(kind.__name__, (DependencyError, kind), {"__module__": "halden"})
 
 
 _unraised: dict[Failure, None] = {}

@@ -99,7 +99,7 @@ class _Source:
             granted=granted, leases=leases, words=", ".join(words), elsewhere=elsewhere
         )
         text = template.format(unpack=unpack, tests=" and ".join(self.tests), launch=launch)
-        exec(compile(text, "<halden launch>", "exec"), self.names)  # noqa: S102
+        exec(compile(text, "<halden launch>", "exec"), self.names)
         return self.names.pop("call")
 
 

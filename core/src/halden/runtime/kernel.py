@@ -41,7 +41,7 @@ class Kernel:
 
     __name__: str
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Kernel:  # noqa: PYI034
+    def __new__(cls, *args: Any, **kwargs: Any) -> Kernel:
         # A class each, so that a call goes straight to its generated hot path.
         own = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__})
         return super().__new__(own)
@@ -169,7 +169,7 @@ class Kernel:
         general = functools.partial(Kernel.__call__, self)
         other = next(reversed(self._hot.values()), general)
         call = self._hot[key] = hot_path.for_signature(variant, values, plain_ints, general, other)
-        type(self).__call__ = staticmethod(call)  # type: ignore[method-assign,assignment]
+        type(self).__call__ = staticmethod(call)  # type: ignore[method-assign]
 
 
 class PythonKernel(Kernel):
@@ -207,7 +207,7 @@ class PythonKernel(Kernel):
         hosts = [value.numpy() if isinstance(value, arrays.Array) else value for value in values]
         before = [np.copy(host) for host in hosts]
         names = self._parameters.parameters
-        bound = inspect.BoundArguments(self._parameters, dict(zip(names, hosts, strict=True)))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._parameters, dict(zip(names, hosts, strict=True)))
         function = functools.partial(self._function, **bound.kwargs)
         try:
             interpreter.interpret(function, bound.args, shape, size)

@@ -201,7 +201,7 @@ def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 def _integers(shape: Any, name: str = "shape") -> tuple[int, ...]:
     try:
-        if isinstance(shape, Iterable) and getattr(shape, "ndim", 1):
+        if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0:
             return tuple(map(operator.index, shape))
         return (operator.index(shape),)
     except TypeError:

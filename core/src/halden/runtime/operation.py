@@ -39,7 +39,7 @@ class Operation:
         self.track = track
         self.uses = uses
         #: The host call that submitted it, whose place in the order it shares.
-        self.caller: Operation | None = this_thread.operation
+        self.caller: Operation | None = this_thread.host_call
         #: Its place among all ready work; zero while it is held.
         self.order = 0
         #: Other queues' operations that go first, each with whether it needs their results.

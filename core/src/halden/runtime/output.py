@@ -35,7 +35,7 @@ def flush() -> None:
 
 
 def _reset_in_child() -> None:
-    global _lock  # noqa: PLW0603
+    global _lock
     _lock = threading.RLock()
     pending.clear()
 

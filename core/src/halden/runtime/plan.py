@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ def dependencies(steps: Sequence[Step]) -> tuple[tuple[int, ...], ...]:
             known = ranges.setdefault(block, {})
             if len(known) > _MAX_RANGES:
                 low, high = min(low, *(k[0] for k in known)), max(high, *(k[1] for k in known))
-                writes = True  # noqa: PLW2901
+                writes = True
             for (start, end), (writers, readers) in list(known.items()):
                 if start < high and low < end:
                     after.update((readers or writers) if writes else writers)
@@ -103,9 +104,14 @@ class Plan:
             built = device.call(device.command_buffers, device.native, lane.stream, recording)
             # The code stays loaded until the native object that refers to it is closed.
             code = [step.code for step in self._steps]
-            device.after_last_use(self, lambda: (built.close(), code.clear()) and None)
+            device.after_last_use(self, functools.partial(_close, built, code))
             found = self._natives.setdefault((lane, in_order), built)
         return found
+
+
+def _close(native: backend.CommandBuffer, code: list[Any]) -> None:
+    native.close()
+    code.clear()
 
 
 def _lay_out(

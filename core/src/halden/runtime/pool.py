@@ -79,7 +79,8 @@ class Pool:
         with locked():
             self._collect()
             pending = sum(b.allocation.nbytes for b in self._spares() if not self._is_idle(b))
-            return MemoryStats(self._live, self._spare - pending, pending, self._peak)
+            held = sum(b.allocation.nbytes for b in self._blocks if b.freed)
+            return MemoryStats(self._live - held, self._spare - pending, pending + held, self._peak)
 
     def trim(self) -> None:
         self._give_back(0)
@@ -116,7 +117,7 @@ class Pool:
                 spares = lanes.get(lane)
                 if spares is None:
                     spares = lanes[lane] = deque()
-                block.ticket = None
+                block.ticket, block.freed = None, False
                 self._live -= size
                 self._spare += size
                 spares.append(block)
@@ -182,7 +183,7 @@ class Pool:
             self._give_back(allowance // 2)
         if self._spare > max(allowance, _SPARE_BYTES):
             self._wait_for_spares()  # The host is far ahead of the device.
-        remedies = [
+        remedies: list[Callable[[], object]] = [
             lambda: None,
             self._wait_for_spares,
             *self.reclaimers,

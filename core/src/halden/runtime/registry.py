@@ -106,7 +106,7 @@ _discovered = False
 
 
 def all_drivers() -> list[Driver]:
-    global _discovered  # noqa: PLW0603
+    global _discovered
     with table_lock:
         if not _discovered:
             _drivers[:] = _discover()
@@ -132,24 +132,20 @@ def _discover() -> list[Driver]:
     for entry in importlib.metadata.entry_points(group=GROUP):
         if wanted is None or entry.name in map(str.strip, wanted.split(",")):
             plugins.append(_load(entry))
+    plugins.sort(key=lambda plugin: (plugin.origin.distribution, plugin.origin.name))
+    rows = [plugin.origin for plugin in plugins if plugin.origin.problem is not None]
+    offers = [(plugin.origin, factory) for plugin in plugins for factory in plugin.factories]
     # Of two that want one name, the distribution named for it wins, whatever the file system says.
-    plugins.sort(key=lambda plugin: _precedence(plugin.origin))
-
-    rows: list[Driver] = []
+    offers.sort(key=lambda offer: not _is_named_for(offer[0].distribution, offer[1].name))
     by_name: dict[str, Driver] = {}
-    for plugin in plugins:
-        if plugin.origin.problem is not None:
-            rows.append(plugin.origin)
-        for factory in plugin.factories:
-            driver = attrs.evolve(
-                plugin.origin, name=factory.name, allocators={}, command_buffers={}
-            )
-            owner = by_name.setdefault(factory.name, driver)
-            if owner is driver:
-                driver.factory = factory
-            else:
-                driver.problem = _taken(f"the driver name {factory.name!r}", owner, driver)
-            rows.append(driver)
+    for origin, factory in offers:
+        driver = attrs.evolve(origin, name=factory.name, allocators={}, command_buffers={})
+        owner = by_name.setdefault(factory.name, driver)
+        if owner is driver:
+            driver.factory = factory
+        else:
+            driver.problem = _taken(f"the driver name {factory.name!r}", owner, driver)
+        rows.append(driver)
     _attach_parts(plugins, by_name, rows)
     return sorted(rows, key=lambda driver: (driver.name, driver.factory is None))
 
@@ -236,10 +232,8 @@ def _check_name(name: object) -> str:
     return name
 
 
-def _precedence(origin: Driver) -> tuple[bool, str, str]:
-    distribution = re.sub(r"[-_.]+", "-", origin.distribution).lower()
-    named_for_it = distribution in (f"halden-{origin.name}".replace("_", "-"), "halden-core")
-    return not named_for_it, distribution, origin.name
+def _is_named_for(distribution: str, driver: str) -> bool:
+    return re.sub(r"[-_.]+", "_", distribution).lower() in (f"halden_{driver}", "halden_core")
 
 
 def _taken(what: str, owner: Driver | None, loser: Driver) -> str:

@@ -15,17 +15,17 @@ kernels: dict[int, KernelInfo] = {}
 
 _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
 _LOOP_LIMIT = (
-    "the driver stops a work item after ",
-    " loop rounds in all, so the results are wrong; spread the work over more items, or use a "
-    "hardware device",
+    "the results are wrong, since the driver stops a work item once its loop rounds reach ",
+    Field(0),
+    " in all; spread the work over more items, or use a hardware device",
 )
 
 
 def find_site(kernel_id: int, number: int) -> tuple[KernelInfo, Site]:
     info = kernels.get(kernel_id)
     if info is not None and number == status.LOOP_LIMIT_SITE:
-        parts = (_LOOP_LIMIT[0], Field(0), _LOOP_LIMIT[1])
-        return info, Site((info.location,), parts, (ScalarType(Type.I64, True),), "RuntimeError")
+        types = (ScalarType(Type.I64, weak=True),)
+        return info, Site((info.location,), _LOOP_LIMIT, types, "RuntimeError")
     if info is None or number >= len(info.sites):
         raise KernelError("a kernel's report is corrupt; unchecked code wrote out of bounds")
     return info, info.sites[number]

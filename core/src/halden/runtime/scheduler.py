@@ -72,7 +72,7 @@ def _slow_down(track: Track) -> None:
 def wait_while_moving(operation: Operation, patience: float) -> bool:
     """Waits for a ready operation to be issued, unless its queue stands still on the host."""
     ready = operation.track.ready
-    while this_thread.operation is None and not this_thread.answering_kernel:
+    while not (this_thread.running or this_thread.answering_kernel):
         with LOCK:
             if operation.done:
                 return True
@@ -86,15 +86,13 @@ def wait_while_moving(operation: Operation, patience: float) -> bool:
 
 def refuse_self_wait(operation: Operation) -> None:
     """Raises if the operation cannot run until this thread's host call has returned."""
-    running = this_thread.operation
-    if running is None or running.done or operation.done:
-        return
-    first = blocked_by(running).get(operation.track)
-    if first is not None and (operation.order or math.inf) >= first:
-        raise DeadlockError(
-            "this wait is for work that cannot start until the current host call or native block "
-            "has ended; wait outside it, or use another queue"
-        )
+    for running in () if operation.done else this_thread.running:
+        first = None if running.done else blocked_by(running).get(operation.track)
+        if first is not None and (operation.order or math.inf) >= first:
+            raise DeadlockError(
+                "this wait is for work that cannot start until the current host call, map block "
+                "or native block has ended; wait outside it"
+            )
 
 
 def _await_done(operation: Operation, deadline: Deadline) -> bool:

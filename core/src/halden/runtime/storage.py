@@ -47,7 +47,7 @@ class Ticket(weakref.ref[Hold]):
 class Block(Ledger):
     """Memory from a backend, or from another library, with the record of its use."""
 
-    __slots__ = ("allocation", "exported", "owner", "ticket")
+    __slots__ = ("allocation", "exported", "freed", "owner", "ticket")
 
     def __init__(self, allocation: Allocation, owner: Any = None) -> None:
         super().__init__()
@@ -56,6 +56,8 @@ class Block(Ledger):
         self.owner = owner
         #: Another library may have queued work on it that no lease shows.
         self.exported = False
+        #: Its user has freed it, though work that is not issued yet may still hold it.
+        self.freed = False
         self.ticket: Ticket | None = None
 
 
@@ -76,6 +78,7 @@ class Storage:
         """Takes no lock, so a finalizer may call it."""
         hold, self.hold = self.hold, None
         if hold is not None:
+            self.block.freed = True
             self.block.revoke()
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -66,10 +67,12 @@ class Signal(Operation):
             if not verdict.settled:
                 verdict.lane.retire(verdict.serial)
             failure = failure or verdict.failure
-        self._suspects = []
+        suspects, self._suspects = self._suspects, []
         semaphore._withdraw(self)
         if failure is not None:
-            semaphore._fail(failure if failure is self.track.device.lost else self._own(failure))
+            failure = self._own(failure)
+            failure.related += [functools.partial(getattr, v, "failure") for v in suspects]
+            semaphore._fail(failure)
         elif semaphore._failure is None:
             try:
                 semaphore._check_rises(self.value)
@@ -89,7 +92,7 @@ class Signal(Operation):
 
 
 class Wait(Operation):
-    """Holds its queue until the value is reached or promised. A promise is awaited on the device."""
+    """Holds its queue until the value is reached, or promised and so awaited on the device."""
 
     __slots__ = ("_listening", "_semaphore", "_value")
 
@@ -140,6 +143,9 @@ class Wait(Operation):
         if track.device.tracer:
             track.device.tracer.wait(track, semaphore, self._value)
         return True
+
+    def skipped(self, failure: Failure) -> None:
+        failure.related.append(functools.partial(getattr, self._semaphore, "_failure"))
 
     def finish(self) -> None:
         for held, entry in self._listening.items():

@@ -124,21 +124,32 @@ class Track:
             self._roused = True
 
     def _issue_backlog(self) -> None:
+        # Dropped after the lock, since that may run a user's finalizer.
+        finished: list[Operation] = []
         with LOCK:
-            self._roused = False
-            settle()
-            # Dropped after the lock, since that may run a user's finalizer.
-            finished = []
-            while self.ready and self.ready[0].step():
-                finished.append(self.ready.popleft())
-                if len(finished) == _BATCH:
-                    self.rouse()
-                    break
-            if not (self.ready or self.held):
-                backlogged.pop(self, None)
-            settle()
+            # A failure runs its whole course at once, so that no waiter sees it half done.
+            spreading = self._issue_batch(finished)
+            while spreading:
+                roused = [track for track in backlogged if track._roused]
+                spreading = sum(track._issue_batch(finished) for track in roused) > 0
         output.flush()
         log_unraised(keep=_MAX_UNRAISED)
+
+    def _issue_batch(self, finished: list[Operation]) -> bool:
+        """Says whether any work was skipped."""
+        self._roused = skipped = False
+        settle()
+        for _ in range(_BATCH):
+            if not (self.ready and self.ready[0].step()):
+                break
+            finished.append(self.ready.popleft())
+            skipped = skipped or finished[-1].doom is not None
+        else:
+            self.rouse()
+        if not (self.ready or self.held):
+            backlogged.pop(self, None)
+        settle()
+        return skipped
 
 
 def settle() -> None:

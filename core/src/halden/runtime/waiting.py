@@ -11,8 +11,10 @@ from halden.errors import DeadlockError
 
 
 class _ThreadState(threading.local):
-    #: The operation that this thread is in the middle of: a host call, or a turn on a stream.
-    operation: Any = None
+    #: The host call that this thread is running.
+    host_call: Any = None
+    #: That, and the turns on streams that it is in the middle of.
+    running: tuple[Any, ...] = ()
     #: True while the thread answers a running kernel.
     answering_kernel = False
 

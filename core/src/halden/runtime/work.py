@@ -131,12 +131,12 @@ class HostCall(Operation):
         if function is None:
             return
         tracer = self.track.device.tracer
-        this_thread.operation = self
+        this_thread.host_call, this_thread.running = self, (self,)
         try:
             with tracer.on_host(self.label, self.track) if tracer else _UNTRACED:
                 function()
         finally:
-            this_thread.operation = None
+            this_thread.host_call, this_thread.running = None, ()
 
 
 class Turn(Operation):
@@ -218,12 +218,12 @@ class Turn(Operation):
 def take_turn(track: Track, uses: Sequence[Use], deadline: Deadline) -> Iterator[Turn]:
     """Waits until earlier and conflicting work is on the device, and keeps later work back."""
     turn = Turn(track, uses)
-    outer = this_thread.operation
+    outer = this_thread.running
     try:
         turn._begin(deadline)
-        this_thread.operation = turn
+        this_thread.running = (*outer, turn)
         yield turn
     finally:
-        this_thread.operation = outer
+        this_thread.running = outer
         with LOCK:
             to_the_end(turn._end)

@@ -227,6 +227,6 @@ def test_running_out_behind_a_gate_raises_instead_of_waiting(limited, gate):
     hal.queue().wait(gate, 1)
     with pytest.raises(hal.OutOfMemoryError):
         for _ in range(17):
-            hal.zeros(MIB, "uint8")
+            hal.queue().fill(hal.empty(MIB, "uint8"), 0)
     gate.signal(1)
     assert_holds(hal.full(8 * MIB, 1, "uint8")[:8], 1)
