@@ -166,9 +166,9 @@ def test_printed_values_keep_their_bits():
 
 def test_a_result_that_only_some_paths_have_assigned():
     def choose(a, i):
-        for k in range(i):
-            if a[k] > 5:
-                return k
+        for at in range(i):
+            if a[at] > 5:
+                return at
         return -1
 
     def kernel(out, a):
