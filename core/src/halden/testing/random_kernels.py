@@ -23,7 +23,8 @@ import numpy as np
 import halden as hal
 from halden.testing.random_programs import LENGTH, RECORDS, random_values, write_program
 
-ITEMS = 13
+#: More than the widest vector of a CPU, and no multiple of any.
+ITEMS = 21
 FEATURES = frozenset({hal.Feature.FLOAT16, hal.Feature.FLOAT64})
 _OUTPUTS = ("ints", "floats", "cells")
 _EXPECTED = (IndexError, KeyError, OverflowError, ValueError)

@@ -142,7 +142,7 @@ class _Writer:
             # One in twenty can go just past either end.
             reach = LENGTH + (self.rng.random() < 0.05)
             return f"int({self.integer(depth - 1).text} % {2 * reach}) - {reach}"
-        return self.rng.choice(["i % 8", "i % 8 - 8", "-1 - i % 8", "i // 2", "-3", "0", "7"])
+        return self.rng.choice(["i % 8", "i % 8 - 8", "-1 - i % 8", "i // 3", "-3", "0", "7"])
 
     def combine(self, templates: tuple[str, ...], operand: Callable[[], Expression]) -> Expression:
         for _ in range(8):
@@ -248,7 +248,7 @@ class _Writer:
             head = f"while {name} < {bound} and ({self.test(2).text} or {name} < 2):"
             self.block(head, depth, f"{name} += 1", loop=name)
         else:
-            span = rng.choice([bound, "4", f"-3, {bound}", f"{bound}, -4, -2", f"-i, {bound}, n"])
+            span = rng.choice([bound, "4", f"-3, {bound}", f"{bound}, -4, -2", f"-(i % 9), {bound}, n"])
             self.block(f"for {name} in range({span}):", depth, loop=name)
         if rng.random() < 0.2:
             self.block("else:", 0)

@@ -57,7 +57,7 @@ def test_shared_memory_past_the_limit_is_refused(device):
         space[0] = 1
         out[0] = space[0]
 
-    with pytest.raises((ValueError, hal.HalError), match="shared memory"):
+    with pytest.raises((ValueError, hal.HalError), match=f"shared.*{size - 1}"):
         kernel(hal.zeros(1, "uint8"), groups=1, group_size=1)
 
 
