@@ -1,0 +1,97 @@
+"""Every math function keeps its documented error bound, and C's special values."""
+
+import math
+
+import numpy as np
+import pytest
+
+import halden as hal
+from halden.testing import accuracy
+
+CASES = 700
+
+
+@hal.kernel
+def exponentials(out, x, y):
+    i = hal.global_id(0)
+    out[0, i] = np.exp(x[0, i])
+    out[1, i] = np.exp2(x[1, i])
+    out[2, i] = np.expm1(x[2, i])
+    out[3, i] = np.sinh(x[3, i])
+    out[4, i] = np.cosh(x[4, i])
+    out[5, i] = np.tanh(x[5, i])
+    out[6, i] = np.log(x[6, i])
+    out[7, i] = np.log2(x[7, i])
+    out[8, i] = np.log10(x[8, i])
+    out[9, i] = np.log1p(x[9, i])
+    out[10, i] = np.arcsinh(x[10, i])
+    out[11, i] = np.arccosh(x[11, i])
+    out[12, i] = np.arctanh(x[12, i])
+
+
+@hal.kernel
+def angles(out, x, y):
+    i = hal.global_id(0)
+    out[0, i] = np.sin(x[0, i])
+    out[1, i] = np.cos(x[1, i])
+    out[2, i] = np.tan(x[2, i])
+    out[3, i] = np.arcsin(x[3, i])
+    out[4, i] = np.arccos(x[4, i])
+    out[5, i] = np.arctan(x[5, i])
+    out[6, i] = np.arctan2(x[6, i], y[6, i])
+
+
+@hal.kernel
+def powers(out, x, y):
+    i = hal.global_id(0)
+    out[0, i] = np.power(x[0, i], y[0, i])
+    out[1, i] = np.cbrt(x[1, i])
+    out[2, i] = np.hypot(x[2, i], y[2, i])
+    out[3, i] = np.fmod(x[3, i], y[3, i])
+    out[4, i] = np.copysign(x[4, i], y[4, i])
+    out[5, i] = np.nextafter(x[5, i], y[5, i])
+
+
+@hal.kernel
+def special_functions(out, x, y):
+    i = hal.global_id(0)
+    out[0, i] = math.erf(x[0, i])
+    out[1, i] = math.erfc(x[1, i])
+    out[2, i] = math.gamma(x[2, i])
+    out[3, i] = math.lgamma(x[3, i])
+
+
+FAMILIES = {
+    "exponentials": (
+        exponentials,
+        "exp exp2 expm1 sinh cosh tanh log log2 log10 log1p asinh acosh atanh",
+    ),
+    "angles": (angles, "sin cos tan asin acos atan atan2"),
+    "powers": (powers, "pow cbrt hypot fmod copysign nextafter"),
+    "special_functions": (special_functions, "erf erfc tgamma lgamma"),
+}
+FLOAT64 = pytest.mark.needs(hal.Feature.FLOAT64)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=FLOAT64)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_functions_keep_their_error_bounds(device, family, dtype):
+    kernel, names = FAMILIES[family][0], FAMILIES[family][1].split()
+    cases = [[arg[:CASES] for arg in accuracy.arguments(name, dtype, CASES)] for name in names]
+    x, y = (hal.array(np.stack([args[n] for args in cases])) for n in (0, -1))
+    out = hal.empty(x.shape, dtype)
+    kernel(out, x, y, over=CASES)
+
+    faults = []
+    for name, args, found in zip(names, cases, out.numpy(), strict=True):
+        true = accuracy.c_library(name, args)
+        errors = accuracy.errors(name, args, found, true)
+        bound = accuracy.BOUNDS[name][dtype == "float64"]
+        if dtype == "float64":
+            # The reference is itself rounded to float64.
+            errors -= 0.5
+        if errors.max() > bound:
+            worst = errors.argmax()
+            call = f"{name}({', '.join(str(arg[worst]) for arg in args)})"
+            faults.append(f"{call} is {found[worst]!s}, not {true[worst]}: over {bound} ULP")
+    assert not faults, "\n".join(faults)

@@ -1,0 +1,88 @@
+"""Moves a cloud of stars under their own gravity, by recording one step and replaying it."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import halden as hal
+
+Floats = NDArray[np.floating[Any]]
+
+STEPS = 10
+DT = 0.01
+#: Added to each squared distance, so that close passes stay finite.
+SOFTENING = 0.01
+
+
+def pull(mass: Any, dx: Any, dy: Any, dz: Any) -> tuple[Any, Any, Any]:
+    """The acceleration towards a mass. It is plain Python: the kernel and NumPy both call it."""
+    square = dx * dx + dy * dy + dz * dz + SOFTENING
+    strength = mass / (square * np.sqrt(square))
+    return strength * dx, strength * dy, strength * dz
+
+
+@hal.kernel
+def kick(velocity: hal.Array, position: hal.Array, mass: hal.Array) -> None:
+    i = hal.global_id(0)
+    x, y, z = position[0, i], position[1, i], position[2, i]
+    ax = ay = az = np.float32(0)
+    for j in range(len(mass)):
+        px, py, pz = pull(mass[j], position[0, j] - x, position[1, j] - y, position[2, j] - z)
+        ax, ay, az = ax + px, ay + py, az + pz
+    velocity[0, i] += DT * ax
+    velocity[1, i] += DT * ay
+    velocity[2, i] += DT * az
+
+
+@hal.kernel
+def drift(position: hal.Array, velocity: hal.Array) -> None:
+    axis, i = hal.global_id(0), hal.global_id(1)
+    position[axis, i] += DT * velocity[axis, i]
+
+
+def simulate(start: Floats, mass: Floats) -> Floats:
+    """Where stars that start at rest end up. `start` has a row for each of x, y and z."""
+    position, velocity = hal.array(start), hal.zeros(start.shape, start.dtype)
+    step = hal.device().command_buffer()
+    step.launch(kick, velocity, position, hal.array(mass), over=len(mass))
+    step.launch(drift, position, velocity, over=start.shape)
+    step.finish()
+    for _ in range(STEPS):
+        hal.queue().submit(step)
+    return position.numpy()
+
+
+def simulate_with_numpy(start: Floats, mass: Floats) -> Floats:
+    position, velocity = start.copy(), np.zeros_like(start)
+    for _ in range(STEPS):
+        for star, weight in zip(position.T, mass, strict=True):
+            velocity += DT * np.array(pull(weight, *(star[:, None] - position)))
+        position += DT * velocity
+    return position
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="such as cpu or cuda:0 (default: the best)")
+    parser.add_argument(
+        "--size", type=int, default=2000, help="how many stars (default: %(default)s)"
+    )
+    options = parser.parse_args()
+    if options.size < 1:
+        parser.error("--size must be 1 or more")
+
+    random = np.random.default_rng(0)
+    start = random.standard_normal((3, options.size), "float32")
+    mass = random.random(options.size, "float32") * (100 / options.size)
+    with hal.use(hal.device(options.device)):
+        end = simulate(start, mass)
+    np.testing.assert_allclose(end, simulate_with_numpy(start, mass), atol=1e-4)
+    before, after = (np.linalg.norm(position, axis=0).mean() for position in (start, end))
+    print(f"{options.size:,} stars fell from a mean radius of {before:.3f} to {after:.3f}")
+    print("every position agrees with NumPy")
+
+
+if __name__ == "__main__":
+    main()
