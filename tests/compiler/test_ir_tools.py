@@ -12,7 +12,7 @@ import pytest
 
 from halden.compiler import ir, serialize
 from halden.compiler.printer import digest, format_kernel
-from halden.compiler.signature import Field, ScalarType, Site, Type
+from halden.compiler.signature import Field, Parameter, ScalarType, Site, Type
 from halden.compiler.verifier import InvalidKernelError, verify
 from halden.records import Feature, Frame
 
@@ -22,11 +22,19 @@ N, X = ir.Var("n0", Type.I64), ir.Var("x0", Type.F32)
 
 @pytest.fixture
 def kernel(sketch):
-    """Holds every kind of node."""
+    """Holds every kind of node, and each optional field both given and left out."""
     frames = (Frame("caf\xe9\udc80.py", 3, "k", 'print(f"{x}")'),)
     sites = (Site(frames, ("a\nb", Field(0, "r", ">3")), (ScalarType(Type.F32),), "", 0, Type.F32),)
     k = sketch(np.zeros(1, "float32"), group_size=(4,), sites=sites)
-    k.info = attrs.evolve(k.info, name="k\nbody:", features=frozenset(Feature))
+    scalar = Parameter("n", ScalarType(Type.I64, weak=True), bounds=(0, 2**64))
+    k.info = attrs.evolve(
+        k.info,
+        name="k\nbody:",
+        parameters=(*k.info.parameters, scalar),
+        sites=(*sites, Site(())),
+        features=frozenset(Feature),
+    )
+    k.words += (ir.Var("scalar0", Type.I64),)
     tile, local = ir.Scratch("s0", Type.F32, 4, "shared"), ir.Id("local")
     bits = ir.Cast(ir.Bitcast(X, Type.U32), Type.I64)
     special = ir.Math("fma", tuple(ir.Const(v, Type.F32) for v in (-0.0, math.inf, math.nan)))
@@ -37,10 +45,13 @@ def kernel(sketch):
         ir.Loop((ir.If(ir.Compare("lt", X, HALF), (ir.Break(),), (ir.Return(),)),)),
         ir.Barrier(),
         ir.Atomic(X, "cas", tile, ZERO, ir.Binary("mul", ir.Binary("add", X, HALF), X), HALF),
+        ir.Atomic(X, "add", tile, ZERO, X),
         ir.Subgroup(X, "shuffle", X, ZERO),
+        ir.Subgroup(X, "max", X),
         ir.Assign(X, ir.Select(TRUE, X, HALF)),
         ir.Print(0, (X,)),
         ir.HostCall(X, 0, (X,)),
+        ir.HostCall(None, 0, (X,)),
         scratch=(tile,),
     )
 
