@@ -48,11 +48,21 @@ from halden.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from halden.records import DeviceInfo, DriverInfo, Export, Feature, Frame, Limits, MemoryStats
+from halden.records import (
+    DeviceInfo,
+    DriverInfo,
+    Export,
+    Feature,
+    Frame,
+    Limits,
+    MemoryStats,
+    MigrationStats,
+)
 from halden.runtime import lifecycle as _lifecycle
 from halden.runtime.allocator import AllocationScope, Allocator
 from halden.runtime.array import Array, Buffer
 from halden.runtime.command_buffer import CommandBuffer
+from halden.runtime.context import Context
 from halden.runtime.creation import array, empty, full, zeros
 from halden.runtime.current import queue, synchronize, use
 from halden.runtime.device import Device, device, devices, drivers
@@ -68,6 +78,7 @@ __all__ = [
     "Buffer",
     "CommandBuffer",
     "CompileError",
+    "Context",
     "DeadlockError",
     "DependencyError",
     "Device",
@@ -86,6 +97,7 @@ __all__ = [
     "KernelError",
     "Limits",
     "MemoryStats",
+    "MigrationStats",
     "OutOfMemoryError",
     "Queue",
     "Semaphore",

@@ -133,3 +133,12 @@ class MemoryStats:
     cached: int
     pending: int
     peak: int
+
+
+@attrs.frozen
+class MigrationStats:
+    """Bytes copied between a context's devices, sent from initial host data, and evicted."""
+
+    moved: int
+    uploaded: int
+    evicted: int

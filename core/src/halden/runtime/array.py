@@ -128,7 +128,7 @@ class Buffer(_Memory):
         """
         storage, deadline = self._storage, Deadline(timeout)
         mode = Mode.READ if storage.readonly else Mode.UPDATE
-        use = storage.use(self, storage.device, mode, "the buffer")
+        use = storage.use(self, storage.home(None), mode, "the buffer")
         values = storage.host_bytes()[self._offset : self._offset + self.nbytes]
         values.flags.writeable = not storage.readonly
         track = transfer.reading_track(self, storage.device, mode)

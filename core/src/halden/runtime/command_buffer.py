@@ -205,7 +205,7 @@ class _Segment:
             if isinstance(origin, SlotStorage):
                 view, name = _bind(view, bindings), f"bindings[{origin.number}]"
             use = view._storage.use(view, device, mode, name)
-            sharers = origins.setdefault(use.block, [])
+            sharers = origins.setdefault(use.ledger, [])
             in_order = in_order or any(
                 other is not origin
                 and (use.writes or known.writes)
@@ -227,7 +227,7 @@ class _Segment:
     def _check(self, step: Step, overlaps: bool) -> None:
         views = [operand.view for operand in step.operands]
         if isinstance(step.command, Dispatch):
-            addresses = [v._storage.address_on(self._device) + v._offset for v in views]
+            addresses = [v._storage.placed_on(self._device)[0] + v._offset for v in views]
             executable.check_alignment(self._device, step, addresses)
         elif overlaps and overlap(*views):
             raise ValueError("with these bindings, the dst and src of a recorded copy overlap")

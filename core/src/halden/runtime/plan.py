@@ -61,6 +61,7 @@ class Plan:
     def __init__(self, device: DeviceState, steps: Sequence[Step]) -> None:
         self._device = device
         self._steps = steps
+        self._anchors: set[object] = set()
         self.reports = tuple(any(flags) for flags in zip(*(s.reports for s in steps), strict=True))
         words: list[int] = [0]
         # Source 0 is the status block, and source n + 1 is slot n.
@@ -68,7 +69,7 @@ class Plan:
         starts: dict[Any, int] = {}
         commands, offsets, rebindable = [], [], []
         for step in steps:
-            command, own, patches = _lay_out(device, step)
+            command, own, patches = _lay_out(device, step, self._anchors)
             start = starts.setdefault((own, patches), len(words))
             if start == len(words):
                 words += own
@@ -115,7 +116,7 @@ def _close(native: backend.CommandBuffer, code: list[Any]) -> None:
 
 
 def _lay_out(
-    device: DeviceState, step: Step
+    device: DeviceState, step: Step, anchors: set[object]
 ) -> tuple[backend.Command, tuple[int, ...], tuple[tuple[int, int], ...]]:
     """A step's command, its words, and the (word, source) pairs to add at each submission."""
     patches, addresses = [], []
@@ -123,7 +124,9 @@ def _lay_out(
         storage: Storage = operand.view._storage
         if isinstance(storage, SlotStorage):
             patches.append((operand.word, storage.number + 1))
-        addresses.append(storage.address_on(device) + operand.view._offset & _WORD_MASK)
+        address, anchor = storage.placed_on(device)
+        anchors.add(anchor)
+        addresses.append(address + operand.view._offset & _WORD_MASK)
     command = step.placed(addresses, 0)
     if not isinstance(command, Launch):
         return command, tuple(addresses), tuple(patches)

@@ -93,8 +93,9 @@ class Storage:
         """The same memory, through a storage that freeing this one does not reach."""
         return Storage(self.device, self.block, self.check_live("the array"), self.nbytes)
 
-    def address_on(self, device: DeviceState) -> int:
-        return self.address
+    def placed_on(self, device: DeviceState) -> tuple[int, object]:
+        """Its address for work on `device`, and what must be kept for that to stay so."""
+        return self.address, None
 
     def home(self, device: DeviceState | None) -> DeviceState:
         """The device whose memory serves work on `device`, or the host if that is None."""
@@ -214,7 +215,7 @@ def _grant(view: View, lease: Lease, track: Track) -> bool:
 
 def overlap(first: View, second: View) -> bool:
     """Whether two views share a byte. Where that is too hard to tell, they are taken to."""
-    if first._storage is not second._storage:
+    if first._storage.block is not second._storage.block:
         return False
     try:
         return np.shares_memory(

@@ -161,13 +161,13 @@ def copy(track: Track, dst: View, src: View) -> None:
         return
     # Pinned views, so that free() after this call cannot take the memory from the copy.
     dst, src = (use.pinned_view() for use in uses)
-    relay = functools.partial(_relay, dst, src)
+    relay = functools.partial(_relay, dst, to, src, source)
     scheduler.submit(HostCall(track, uses, relay, f"copy {source.uri} to {to.uri}"))
 
 
-def _relay(dst: View, src: View) -> None:
+def _relay(dst: View, to: DeviceState, src: View, source: DeviceState) -> None:
     """Copies through the host. Each piece is uploaded while the next is downloaded."""
-    reader, writer = src._storage.device.new_track(), dst._storage.device.new_track()
+    reader, writer = source.new_track(), to.new_track()
     if dst._layout.contiguous and src._layout.contiguous:
         for start in range(0, dst._layout.nbytes, _RELAY):
             piece = dense(min(_RELAY, dst._layout.nbytes - start), "uint8")
