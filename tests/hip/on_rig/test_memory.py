@@ -44,6 +44,9 @@ def test_small_request_never_takes_a_large_freed_block(rig, device, allocator, b
         small = allocator.allocate(MIB, "device")
     assert small.address != large.address
     allocator.free(small)
+    before = rig.memory_used(0)
+    allocator.trim()
+    assert before - rig.memory_used(0) >= (64 if busy else 0) * MIB
 
 
 def test_limit_applies_to_present_use_not_to_the_peak(device):
