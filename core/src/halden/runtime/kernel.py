@@ -209,8 +209,9 @@ class PythonKernel(Kernel):
         names = self._parameters.parameters
         bound = inspect.BoundArguments(self._parameters, dict(zip(names, hosts, strict=True)))
         function = functools.partial(self._function, **bound.kwargs)
+        width = _track_of(options.get("queue")).device.info.limits.subgroup_size if size else 1
         try:
-            interpreter.interpret(function, bound.args, shape, size)
+            interpreter.interpret(function, bound.args, shape, size, width)
         finally:
             for value, host, old in zip(values, hosts, before, strict=True):
                 if isinstance(value, arrays.Array) and host.tobytes() != old.tobytes():

@@ -26,6 +26,7 @@ from halden.testing.random_programs import LENGTH, RECORDS, random_values, write
 #: More than the widest vector of a CPU, and no multiple of any.
 ITEMS = 21
 FEATURES = frozenset({hal.Feature.FLOAT16, hal.Feature.FLOAT64})
+_LARGE_EVERY = 25
 _OUTPUTS = ("ints", "floats", "cells")
 _EXPECTED = (IndexError, KeyError, OverflowError, ValueError)
 
@@ -67,7 +68,7 @@ def _run_in_python(source: str, args: Sequence[Any]) -> dict[int, Exception]:
 def make_case(seed: int) -> Case:
     rng = random.Random(seed)
     while True:
-        program = write_program(rng)
+        program = write_program(rng, large=seed % _LARGE_EVERY == 0)
         blank = (
             np.zeros((ITEMS, RECORDS), "int64"),
             np.zeros((ITEMS, RECORDS), "float64"),

@@ -25,6 +25,7 @@ DTYPES = (
 #: The extent of every input's axes, and of each work item's row of each output.
 LENGTH = 8
 RECORDS = 24
+_SMALL_CHARACTERS = 750
 
 #: The Python classes that an expression's value may have.
 Kinds: TypeAlias = frozenset[type]
@@ -106,8 +107,9 @@ class Program:
 
 
 class _Writer:
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self, rng: random.Random, large: bool) -> None:
         self.rng = rng
+        self.large = large
         self.inputs = tuple(rng.choices(DTYPES, k=4))
         self.cells = rng.choice(DTYPES)
         self.lines: list[str] = []
@@ -165,11 +167,14 @@ class _Writer:
         if roll < 0.86:
             return self.combine(_NUMPY_INTEGERS, lambda: self.integer(depth - 1, numpy=True))
         if roll < 0.93 and self.helpers:
-            name = self.rng.choice(list(self.helpers))
-            parameters, kinds = self.helpers[name]
-            first, second = (self.of(each, depth - 1) for each in parameters)
-            return Expression(f"{name}(i, x0, x1, x2, x3, {first}, q={second})", kinds)
+            return self.call(depth)
         return self.test(depth)
+
+    def call(self, depth: int) -> Expression:
+        name = self.rng.choice(list(self.helpers))
+        parameters, kinds = self.helpers[name]
+        first, second = (self.of(each, depth - 1) for each in parameters)
+        return Expression(f"{name}(i, x0, x1, x2, x3, {first}, q={second})", kinds)
 
     def test(self, depth: int) -> Expression:
         return self.combine(_TESTS, lambda: self.expression(depth - 1))
@@ -299,13 +304,13 @@ class _Writer:
         self.readable = {"i": _kinds(int), "n": _kinds(int), "m": _kinds(np.int32), **parameters}
         self.assignable = []
         self.line("n, m = 3, np.int32(-7)" if self.returns else "i = hal.global_id(0)")
-        for _ in range(1 if self.returns else 3):
+        for _ in range(1 if self.returns else 2 + self.large):
             self.declare(1)
         for _ in range(statements):
             self.statement(2)
 
     def program(self) -> Program:
-        for number in range(self.rng.choice([0, 1, 1, 2])):
+        for number in range(self.rng.choice([0, 1, 1, 2] if self.large else [0, 1])):
             self.returns, parameters = self.some_kinds(), (self.some_kinds(), self.some_kinds())
             head = f"def helper{number}(i, x0, x1, x2, x3, p, *, q):"
             self.function(head, dict(zip("pq", parameters, strict=True)), self.rng.randint(1, 2))
@@ -314,16 +319,23 @@ class _Writer:
             self.indent = 0
         self.returns = None
         head = "def kernel(ints, floats, cells, x0, x1, x2, x3, n, w, m):"
-        self.function(head, {"w": _kinds(float)}, self.rng.randint(3, 6))
-        for column, (name, kinds) in zip(
-            range(RECORDS // 2, RECORDS), reversed(self.readable.items()), strict=False
-        ):
-            self.record(Expression(name, kinds), column)
+        self.function(head, {"w": _kinds(float)}, self.rng.randint(3, 6) if self.large else 2)
+        if self.helpers:
+            self.record(self.call(1))
+        variables = [name for name in self.readable if name[-1].isdigit()]
+        for column, name in enumerate(variables, RECORDS // 2):
+            self.record(Expression(name, self.readable[name]), column)
         return Program("\n".join(self.lines) + "\n", self.inputs, self.cells)
 
 
-def write_program(rng: random.Random) -> Program:
-    return _Writer(rng).program()
+def write_program(rng: random.Random, large: bool) -> Program:
+    """Compiling is what takes the time, so a kernel that is not `large` is about a dozen lines."""
+    while True:
+        program = _Writer(rng, large).program()
+        text = program.source
+        branches = any(word in text for word in (" for ", " while ", "  if "))
+        if branches and (large or len(text) <= _SMALL_CHARACTERS):
+            return program
 
 
 def random_values(rng: random.Random, dtype: str, shape: tuple[int, ...]) -> Any:

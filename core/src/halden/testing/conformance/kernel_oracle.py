@@ -3,7 +3,6 @@
 import numpy as np
 
 import halden as hal
-from halden.compiler.interpreter import interpret
 
 
 def run(function, *args, checked=True, **launch):
@@ -14,13 +13,9 @@ def run(function, *args, checked=True, **launch):
     return [arg.numpy() for arg in placed if isinstance(arg, hal.Array)]
 
 
-def in_python(function, *args, over=None, groups=None, group_size=None):
-    def axes(shape):
-        return shape if shape is None or isinstance(shape, tuple) else (shape,)
-
+def in_python(function, *args, **launch):
     copies = [arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args]
-    width = hal.device().limits.subgroup_size
-    interpret(function, copies, axes(groups if over is None else over), axes(group_size), width)
+    hal.kernel(function).interpret(*copies, **launch)
     return [arg for arg in copies if isinstance(arg, np.ndarray)]
 
 

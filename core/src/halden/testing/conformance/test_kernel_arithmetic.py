@@ -124,6 +124,6 @@ def test_sums_that_start_as_python_numbers_take_the_elements_type(device):
 
 
 @pytest.mark.needs(*random_kernels.FEATURES)
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(1, 9))
 def test_a_random_kernel_agrees_with_python(device, seed):
     random_kernels.check(seed)

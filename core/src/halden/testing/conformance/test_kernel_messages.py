@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import halden as hal
-from halden.compiler import status
 from halden.testing.conformance.kernel_oracle import in_python, run
 from halden.testing.conformance.workloads import PATIENCE
 
@@ -32,7 +31,8 @@ def test_output_that_overflows_is_counted_and_the_rest_is_whole(device, capsys, 
     def kernel():
         print(*(hal.global_id(0),) * 62)
 
-    items = status.OUTPUT_WORDS // 64 + 50
+    # The buffer has 1 MiB, and a call takes 8 bytes a value and 16 more.
+    items = 2**20 // 512 + 50
     kernel(over=items)
     hal.synchronize()
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
