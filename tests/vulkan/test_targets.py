@@ -9,6 +9,8 @@ import pytest
 
 import halden as hal
 import halden_vulkan
+from halden.compiler import frontend
+from halden.compiler.signature import ArrayType, ScalarType, Signature, Type
 from halden_vulkan import VulkanDriver
 from halden_vulkan.spirv import linkage
 from halden_vulkan.spirv.module import ENUMS
@@ -18,14 +20,12 @@ from halden_vulkan.target import Target
 EVERYTHING = "+".join(["portable", *attrs.fields_dict(Target)]).removesuffix("+software")
 
 
-@hal.kernel
 def scale(singles, halves, factor):
     i = hal.global_id(0)
     singles[i] = singles[i] * factor
     halves[i] = halves[i] * factor
 
 
-@hal.kernel
 def assorted(singles, doubles, halves, flags, shorts):
     i = hal.local_id(0)
     tile = hal.shared(8, "int8")
@@ -37,14 +37,19 @@ def assorted(singles, doubles, halves, flags, shorts):
     hal.atomic_add(doubles, 0, hal.subgroup_max(np.sqrt(doubles[i]) / doubles[1]))
 
 
-def kernel_ir(kernel, *dtypes, scalars=(), **launch):
-    with hal.use("cpu"):
-        return kernel.ir(*(hal.empty(8, dtype) for dtype in dtypes), *scalars, **launch)
+def kernel_ir(function, *dtypes, scalars=(), group_size=None):
+    arrays = [ArrayType(Type(np.dtype(dtype).name), 1) for dtype in dtypes]
+    frontend.capture(function)
+    return frontend.translate(function, Signature((*arrays, *scalars), 1, group_size)).kernel
+
+
+def scale_ir():
+    return kernel_ir(scale, "f4", "f2", scalars=[ScalarType(Type.F64, weak=True)])
 
 
 @pytest.mark.parametrize("target", ["portable", EVERYTHING, "portable+float64+ieee+software"])
 def test_every_target_gives_a_valid_module(target, require_program, run_command, tmp_path):
-    kernel = kernel_ir(assorted, "f4", "f8", "f2", "bool", "i2", groups=1, group_size=8)
+    kernel = kernel_ir(assorted, "f4", "f8", "f2", "bool", "i2", group_size=(8,))
     binary = VulkanDriver().compile(kernel, target)
     controls = [(name, width) for name in linkage.FLOAT_CONTROLS for width in (16, 32, 64)]
     code = linkage.add_float_controls(binary, controls)
@@ -54,14 +59,14 @@ def test_every_target_gives_a_valid_module(target, require_program, run_command,
 
 
 def test_a_python_float_needs_no_optional_feature_on_the_portable_target():
-    kernel = kernel_ir(scale, "f4", "f2", scalars=[0.1], over=8)
+    kernel = scale_ir()
     needed = VulkanDriver().compile(kernel, "portable").notes["capabilities"]
     assert needed == ["Int64", "PhysicalStorageBufferAddresses", "Shader"]
 
 
 def test_the_source_is_text_that_khronos_assembler_takes(require_program, run_command, tmp_path):
     kernel, text, built = (
-        kernel_ir(scale, "f4", "f2", scalars=[0.1], over=8),
+        scale_ir(),
         tmp_path / "a",
         tmp_path / "b",
     )
@@ -81,7 +86,7 @@ def test_a_device_runs_any_target_within_its_abilities_and_prefers_the_fullest()
 
 def test_an_unknown_target_is_refused_with_the_choices():
     with pytest.raises(hal.UnsupportedError, match=r"'sm_90' is not a Vulkan target.*\+float64"):
-        VulkanDriver().compile(kernel_ir(scale, "f4", "f2", scalars=[0.1], over=8), "sm_90")
+        VulkanDriver().compile(scale_ir(), "sm_90")
 
 
 def test_the_numbers_of_float_controls_are_the_grammars():

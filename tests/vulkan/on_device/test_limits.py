@@ -92,7 +92,7 @@ def test_a_long_loop_is_right_or_an_error(device, outer, inner):
     states = hal.array(np.full(3, 1, "uint32"))
     churn(states, outer, inner, over=3)
     if "llvmpipe" in device.info.name and outer * (inner + 1) > 65535:
-        with pytest.raises(hal.KernelError, match=r"churn.*65,?535"):
+        with pytest.raises(hal.KernelError, match=r"(?s)65535.*churn"):
             states.numpy()
         return
     power = pow(5, outer * inner, 2**34)
@@ -128,3 +128,21 @@ def test_eight_byte_patterns_fill_exactly(device, count):
     values = data.numpy()
     assert values[0] == values[-1] == 0
     assert (values[1:-1] == 0x0102030405060708).all()
+
+
+@hal.kernel
+def follow_chains(lengths, links):
+    i = hal.global_id(0)
+    at = i
+    while at != 0:
+        at = links[at]
+        lengths[i] += 1
+        if at < 0:
+            print(at)
+
+
+def test_subgroups_whose_loops_differ_in_length_all_finish(device):
+    """Reports use atomics. If those were ordered, lavapipe would treat each as a barrier."""
+    lengths = hal.zeros(100, "int64")
+    follow_chains(lengths, hal.array(np.arange(-1, 99)), over=100)
+    np.testing.assert_array_equal(lengths.numpy(), np.arange(100))

@@ -244,7 +244,7 @@ class _Emitter:
         if isinstance(memory, ir.Scratch):
             return self.memory.in_scratch(memory, offset)
         address = self._evaluator()(memory.address) + offset * memory.type.size
-        return self.memory.at_address(address, memory.type, as_integer, memory.system)
+        return self.memory.at_address(address, memory.type, as_integer)
 
     def _for(self, loop: ir.For, count: Value) -> None:
         builder = self.builder

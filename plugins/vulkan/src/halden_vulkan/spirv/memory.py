@@ -32,8 +32,6 @@ class Place:
     cell: Type
     #: If the cell is shared with other elements, the element's first bit.
     shift: Value | None = None
-    #: Whether atomics on it acquire and release.
-    ordered: bool = False
 
     @property
     def access(self) -> tuple[int, ...]:
@@ -79,9 +77,7 @@ class Memory:
         module.name(variable, scratch.name)
         self._arrays[scratch.name] = variable, cell
 
-    def at_address(
-        self, address: Value, type: Type, as_integer: bool = False, ordered: bool = False
-    ) -> Place:
+    def at_address(self, address: Value, type: Type, as_integer: bool = False) -> Place:
         builder, cell = self._builder, self._cell(type, as_integer)
         shift = None
         if cell.size > type.size:
@@ -90,9 +86,7 @@ class Memory:
         elif cell.size < 4:
             builder.module.capabilities.add(f"StorageBuffer{cell.bits}BitAccess")
         pointer = builder.module.pointer(_GLOBAL, builder.module.scalar(cell))
-        return Place(
-            builder.result("ConvertUToPtr", pointer, address.id), _GLOBAL, cell, shift, ordered
-        )
+        return Place(builder.result("ConvertUToPtr", pointer, address.id), _GLOBAL, cell, shift)
 
     def in_scratch(self, scratch: ir.Scratch, offset: Value) -> Place:
         builder = self._builder
@@ -144,7 +138,8 @@ class Memory:
             addend = value.bits_as(type)
             old = self._update(place, lambda bits: (bits.bits_as(type) + addend).bits_as(bits.type))
         elif op == "load":
-            old = self._atomic_load(place)
+            # A driver might hoist a plain OpAtomicLoad out of a loop that waits on it.
+            old = self._atomic("AtomicOr", place, value.like(0).id)
         elif expected is not None:
             old = self._swap(place, expected.bits_as(place.cell), value)
         elif op in _ATOMICS:
@@ -155,27 +150,22 @@ class Memory:
             )
         return old.bits_as(arithmetic.register(type))
 
-    def _semantics(self, place: Place, order: str) -> int:
-        members = (order, "UniformMemory") if place.ordered else ()
-        return self._builder.enum("MemorySemantics", *members)
+    def _atomic(self, name: str, place: Place, *operands: int) -> Value:
+        """Every atomic is relaxed, since the host reads reports only after the kernel has ended.
 
-    def _atomic(
-        self, name: str, place: Place, *operands: int, order: str = "AcquireRelease"
-    ) -> Value:
+        That also avoids a fault in lavapipe 22, which treats an ordered atomic as a barrier and
+        abandons the rest of a group once one subgroup has finished.
+        """
         builder = self._builder
         if place.cell.bits == 64 and place.cell.is_integer:
             builder.module.capabilities.add("Int64Atomics")
         scope = builder.enum("Scope", "Device" if place.storage == _GLOBAL else "Workgroup")
-        semantics = self._semantics(place, order)
-        return builder.value(name, place.cell, place.pointer, scope, semantics, *operands)
-
-    def _atomic_load(self, place: Place) -> Value:
-        # Some drivers treat OpAtomicLoad as a plain load, which may be hoisted out of a loop.
-        return self._atomic("AtomicOr", place, self._builder.constant(0, place.cell).id)
+        relaxed = builder.enum("MemorySemantics")
+        return builder.value(name, place.cell, place.pointer, scope, relaxed, *operands)
 
     def _swap(self, place: Place, expected: Value, value: Value) -> Value:
-        unequal = self._semantics(place, "Acquire")
-        return self._atomic("AtomicCompareExchange", place, unequal, value.id, expected.id)
+        relaxed = self._builder.enum("MemorySemantics")
+        return self._atomic("AtomicCompareExchange", place, relaxed, value.id, expected.id)
 
     def _update(self, place: Place, change: Callable[[Value], Value]) -> Value:
         """Applies `change` to an integer cell atomically, and returns the old value."""
