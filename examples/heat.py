@@ -25,7 +25,7 @@ COLOURS = [(4, 4, 20), (70, 20, 110), (180, 45, 90), (245, 130, 30), (255, 250, 
 
 
 @hal.kernel
-def step(new: hal.Array, old: hal.Array, rate: float) -> None:
+def step(new: Field, old: Field, rate: float) -> None:
     i, j = hal.global_id(0), hal.global_id(1)
     rows, columns = old.shape
     # Beyond an edge a cell sees itself, so no heat leaves the plate.

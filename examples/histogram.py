@@ -1,8 +1,10 @@
 """Counts bytes with atomics: each group in its shared memory first, to spare the global bins."""
 
 import argparse
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import halden as hal
 
@@ -11,7 +13,7 @@ PER_ITEM = 64
 
 
 @hal.kernel
-def count_bytes(counts: hal.Array, data: hal.Array) -> None:
+def count_bytes(counts: NDArray[Any], data: NDArray[Any]) -> None:
     """A group has one item for each bin."""
     item = hal.local_id(0)
     bins = hal.shared(BINS, np.uint32)

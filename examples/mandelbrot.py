@@ -13,7 +13,7 @@ LIMIT = 200
 
 
 @hal.kernel
-def escape_times(times: hal.Array, real: hal.Array, imaginary: hal.Array) -> None:
+def escape_times(times: NDArray[Any], real: NDArray[Any], imaginary: NDArray[Any]) -> None:
     row, column = hal.global_id(0), hal.global_id(1)
     x = y = np.float32(0)
     time = 0

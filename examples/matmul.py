@@ -2,8 +2,10 @@
 
 import argparse
 import time
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import halden as hal
 
@@ -11,7 +13,7 @@ TILE = 16
 
 
 @hal.kernel
-def multiply_tiles(c: hal.Array, a: hal.Array, b: hal.Array) -> None:
+def multiply_tiles(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any]) -> None:
     row, column = hal.global_id(0), hal.global_id(1)
     i, j = hal.local_id(0), hal.local_id(1)
     rows, depth = a.shape

@@ -24,7 +24,7 @@ def pull(mass: Any, dx: Any, dy: Any, dz: Any) -> tuple[Any, Any, Any]:
 
 
 @hal.kernel
-def kick(velocity: hal.Array, position: hal.Array, mass: hal.Array) -> None:
+def kick(velocity: Floats, position: Floats, mass: Floats) -> None:
     i = hal.global_id(0)
     x, y, z = position[0, i], position[1, i], position[2, i]
     ax = ay = az = np.float32(0)
@@ -37,7 +37,7 @@ def kick(velocity: hal.Array, position: hal.Array, mass: hal.Array) -> None:
 
 
 @hal.kernel
-def drift(position: hal.Array, velocity: hal.Array) -> None:
+def drift(position: Floats, velocity: Floats) -> None:
     axis, i = hal.global_id(0), hal.global_id(1)
     position[axis, i] += DT * velocity[axis, i]
 

@@ -1,8 +1,10 @@
 """Computes running totals: within each group, then adding the totals of the earlier groups."""
 
 import argparse
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import halden as hal
 
@@ -10,7 +12,7 @@ GROUP = 256
 
 
 @hal.kernel
-def scan_blocks(out: hal.Array, block_totals: hal.Array, values: hal.Array) -> None:
+def scan_blocks(out: NDArray[Any], block_totals: NDArray[Any], values: NDArray[Any]) -> None:
     item, i = hal.local_id(0), hal.global_id(0)
     totals = hal.shared(GROUP, values.dtype)
     total = values[i] if i < len(values) else values.dtype.type(0)
@@ -33,7 +35,7 @@ def scan_blocks(out: hal.Array, block_totals: hal.Array, values: hal.Array) -> N
 
 
 @hal.kernel
-def add_offsets(out: hal.Array, offsets: hal.Array) -> None:
+def add_offsets(out: NDArray[Any], offsets: NDArray[Any]) -> None:
     i = hal.global_id(0)
     out[i] += offsets[i // GROUP]
 

@@ -1,8 +1,10 @@
 """Sums an array: within each subgroup, then within each group, then over the groups' sums."""
 
 import argparse
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import halden as hal
 
@@ -11,7 +13,7 @@ PER_ITEM = 16
 
 
 @hal.kernel
-def sum_blocks(sums: hal.Array, values: hal.Array) -> None:
+def sum_blocks(sums: NDArray[Any], values: NDArray[Any]) -> None:
     item, group = hal.local_id(0), hal.group_id(0)
     total = values.dtype.type(0)
     # Neighbouring items read neighbouring elements, which is what memory does fastest.

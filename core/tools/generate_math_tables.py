@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from mpmath import mp
+from mpmath import mp  # type: ignore[import-untyped]
 
 mp.prec = 400
 NODES = 96

@@ -6,10 +6,16 @@ import sys
 import pytest
 
 PROGRAM = """
+import sys
+
 import numpy as np
 
 import halden as hal
+
+# Python's own cache would miss an edit that keeps a file's size within one second.
+sys.dont_write_bytecode = True
 import outer
+sys.dont_write_bytecode = False
 
 SCALE = {scale}
 
@@ -64,13 +70,18 @@ def edit(tmp_path):
 
 
 @pytest.fixture
-def run(edit, run_command, tmp_path, cache_dir):
+def run(edit, run_command, tmp_path, tmp_path_factory, cache_dir):
+    settings = {
+        "HALDEN_CACHE_DIR": cache_dir,
+        "HALDEN_DEVICE": "cpu",
+        "HALDEN_PLUGINS": "cpu",
+        # The many children share their bytecode, even where the checkout keeps none.
+        "PYTHONPYCACHEPREFIX": tmp_path_factory.getbasetemp() / "bytecode",
+        "PYTHONDONTWRITEBYTECODE": None,
+    }
+
     def run(**environment):
-        settings = {"HALDEN_CACHE_DIR": cache_dir, "HALDEN_DEVICE": "cpu", "HALDEN_PLUGINS": "cpu"}
-        # Python's own cache misses an edit that keeps a file's size within one second.
-        done = run_command(
-            sys.executable, "-B", tmp_path / "program.py", env=settings | environment
-        )
+        done = run_command(sys.executable, tmp_path / "program.py", env=settings | environment)
         assert done.stderr == ""
         return done.stdout
 
