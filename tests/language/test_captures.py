@@ -96,6 +96,12 @@ def test_a_property_that_cannot_be_watched_is_refused(define, translate):
         translate(define("def f(): print(clock.now)", clock=Clock()))
 
 
+def test_a_captured_device_array_is_refused_by_name(define, result):
+    kernel = hal.kernel(define("def f(out): out[0] = table[0]", table=hal.zeros(1, "int32")))
+    with pytest.raises(hal.CompileError, match=r"'table'.* is mutable(?s:.*)as an argument"):
+        result(kernel)
+
+
 def test_the_libraries_own_attributes_cost_a_launch_nothing(define, translate):
     function = define("def f(): print(np.sqrt(math.pi), hal.global_id(0))", hal=hal)
     names = {assumption.name for assumption in translate(function).assumptions}

@@ -253,7 +253,9 @@ class _Writer:
             head = f"while {name} < {bound} and ({self.test(2).text} or {name} < 2):"
             self.block(head, depth, f"{name} += 1", loop=name)
         else:
-            span = rng.choice([bound, "4", f"-3, {bound}", f"{bound}, -4, -2", f"-(i % 9), {bound}, n"])
+            span = rng.choice(
+                [bound, "4", f"-3, {bound}", f"{bound}, -4, -2", f"-(i % 9), {bound}, n"]
+            )
             self.block(f"for {name} in range({span}):", depth, loop=name)
         if rng.random() < 0.2:
             self.block("else:", 0)

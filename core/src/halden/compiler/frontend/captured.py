@@ -66,9 +66,10 @@ class Captures:
             value = function.__globals__[name]
             self._assume("item", function.__globals__, name, value)
             return constant(value, name)
-        if name in function.__builtins__:
+        builtins = getattr(function, "__builtins__")  # noqa: B009  (It is missing from the stubs.)
+        if name in builtins:
             self._assume("absent", function.__globals__, name, None)
-            return constant(function.__builtins__[name], name)
+            return constant(builtins[name], name)
         hint = f"write math.{name} or np.{name}" if hasattr(math, name) else ""
         raise Refusal(f"name '{name}' is not defined", hint or "define it before the first launch")
 

@@ -266,4 +266,4 @@ def unexpected(value: Value, wanted: str) -> Refusal:
 
 def _is_mutable_data(value: object) -> bool:
     kind = type(value)
-    return hasattr(kind, "__setitem__") or hasattr(kind, "__dlpack__") or kind is set
+    return kind is set or any(hasattr(kind, name) for name in ("__setitem__", "numpy"))

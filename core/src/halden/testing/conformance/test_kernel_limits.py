@@ -77,3 +77,23 @@ def test_ids_and_offsets_do_not_wrap_at_32_bits(device):
     # Strides, and their products with indices, are 64 bits wide too.
     visit(data[:: 2**31], over=2)
     assert data[2**31 :][:1].numpy().tolist() == [2**31 % 251 + 1]
+
+
+@pytest.mark.large(2**32)
+@pytest.mark.parametrize(
+    "launch",
+    [
+        pytest.param({"over": 2**32 + 64}, id="over"),
+        pytest.param({"groups": 2**26 + 1, "group_size": 64}, id="groups", marks=needs_groups),
+    ],
+)
+def test_a_launch_may_have_more_items_than_32_bits_count(device, launch):
+    @hal.kernel
+    def sample(counts):
+        i = hal.global_id(0)
+        if i % 2**30 == 63:
+            hal.atomic_add(counts, i >> 30, 1)
+
+    counts = hal.zeros(5, "int32")
+    sample(counts, **launch)
+    assert counts.numpy().tolist() == [1] * 5
