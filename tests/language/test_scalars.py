@@ -144,7 +144,7 @@ def close(found, wanted):
 def test_a_math_function_has_pythons_type_and_nearly_its_value(compare, text):
     def real_and_small(*args):
         a, b = args[0], args[-1]
-        if a == -math.inf and b == -(2**63):
+        if a == -math.inf and float(b) == -(2**63):
             return False  # The evaluator uses powl, which glibc gets wrong for this on x86-64.
         if text != "a ** b" or isinstance(a, np.generic) or isinstance(b, np.generic):
             # NumPy's function, unlike its operator, takes a square root for this.
