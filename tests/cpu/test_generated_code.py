@@ -11,7 +11,8 @@ import halden as hal
 from halden_cpu.codegen import llvm
 from halden_cpu.host import processor
 
-TARGETS = [target.name for target in processor()[1]]
+#: The second level has the same vector code as the first.
+TARGETS = [target.name for target in processor()[1] if target.name != "x86-64-v2"]
 
 
 @pytest.fixture(params=TARGETS)

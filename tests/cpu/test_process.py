@@ -32,10 +32,11 @@ def run(run_child):
     return run
 
 
-def test_a_warm_start_loads_no_compiler(run, tmp_path):
+def test_a_warm_start_loads_no_compiler(run, run_command, tmp_path):
     source = "work(); print('llvmlite.binding' in sys.modules)"
     env = {"HALDEN_CACHE_DIR": tmp_path / "cache"}
-    assert [run(source, env=env).stdout for _ in range(2)] == ["True\n", "False\n"]
+    cold = run(source, env=env)
+    assert (cold.stdout, run_command(*cold.args, env=env).stdout) == ("True\n", "False\n")
 
 
 def test_idle_workers_are_never_scheduled(run):
