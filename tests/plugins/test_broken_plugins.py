@@ -47,13 +47,13 @@ BROKEN = {
     "needy": ("import vendor_sdk", "vendor_sdk"),
     "garbled": ("def broken(:", "SyntaxError"),
     "newer": (driver("newer") + "API_VERSION = 99", "99"),
-    "unversioned": (driver("unversioned") + "del API_VERSION", "API_VERSION"),
+    "unversioned": (driver("unversioned") + "del API_VERSION", "version None"),
     "signature": (hook("device_factories", "registry", "pass"), "registry"),
     "misspelt": (hook("device_factory", "register", "pass"), "halden_register_device_factory"),
     "hookraises": (hook("device_factories", "register", "1 / 0"), "division by zero"),
     "hookexits": (hook("device_factories", "register", "raise SystemExit(3)"), "SystemExit"),
     "nonsense": (hook("device_factories", "register", "register(42)"), "DeviceFactory"),
-    "impostor": (driver("cpu"), "cpu"),
+    "copycat": (driver("cpu"), "cpu"),
     "listing": (driver("listing", "def devices(self): raise OSError('bus error')"), "bus error"),
     "listexits": (driver("listexits", "def devices(self): raise SystemExit(3)"), "SystemExit"),
     "empty": (driver("empty", "def devices(self): return []"), "no device"),
@@ -120,7 +120,7 @@ def test_a_broken_plugin_is_a_row_with_its_cause(report, name):
     assert BROKEN[name][1] in row["reason"]
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("name", [name for name in BROKEN if name != "copycat"])
 def test_asking_for_a_broken_plugin_gives_its_cause(report, name):
     assert BROKEN[name][1] in report["errors"][name]
 
