@@ -5,6 +5,7 @@ spares them only the imports. Each starts HIP itself, and ends through Python's 
 """
 
 import ctypes
+import gc
 import importlib
 import os
 import random
@@ -66,7 +67,9 @@ def main(seed):
 def many(count, fresh):
     for name in ("rocm.bindings.hip", "rocm.bindings.hiprtc", "halden_hip.device"):
         importlib.import_module(name)
+    hal.devices("cpu")  # Reads the installed plugins, and touches no other driver.
     ctypes.CDLL(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so.6")
+    gc.freeze()  # Otherwise each child's collector would copy every inherited page.
     for seed in range(count):
         if os.fork() == 0:
             signal.alarm(60)

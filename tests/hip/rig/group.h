@@ -13,8 +13,8 @@ struct Dim3 {
 struct Group {
   Dim3 item, id, size, count;
   unsigned wave_size;
-  // The first item that has not started, in x, y, z order. Its z is `size.z` once all have.
-  Dim3 next;
+  // Whether every item has begun, so that an item that ends has no successor to start.
+  bool all_started;
   const char* arguments;
 
   unsigned item_number() const { return item.x + size.x * (item.y + size.y * item.z); }
@@ -26,7 +26,7 @@ struct Exchange {
   Word values[64];
 };
 
-// A kernel compiled for the host. `run` starts items of the group until none is left.
+// A kernel compiled for the host. `run` runs the group's items in order, from `item` on.
 struct Twin {
   void (*run)(Group&);
   unsigned argument_bytes;

@@ -31,6 +31,9 @@ def main():
         "HIP_RIG": str(home),
         "HIP_RIG_RUNTIME": str(runtime),
     }
+    # The tests start hundreds of processes, which should not each compile Python's sources.
+    if environment.pop("PYTHONDONTWRITEBYTECODE", ""):
+        environment["PYTHONPYCACHEPREFIX"] = str(home.parent / "python")
     os.execve(sys.executable, [sys.executable, *sys.argv[1:]], environment)
 
 

@@ -133,15 +133,19 @@ template <unsigned... indices>
 struct Indices {};
 
 template <auto kernel, class... Arguments, unsigned... indices>
-void run_items(Group& group, Indices<indices...>) {
+[[gnu::flatten]] void run_items(Group& group, Indices<indices...>) {
   static constexpr Layout<Arguments...> layout;
-  while (group.next.z < group.size.z) {
-    group.item = group.next;
-    if (++group.next.x == group.size.x) {
-      group.next.x = 0;
-      if (++group.next.y == group.size.y) group.next = {0, 0, group.next.z + 1};
+  const Dim3 size = group.size;
+  const char* const arguments = group.arguments;
+  for (Dim3 item = group.item; item.z < size.z; item.z++, item.y = 0) {
+    for (; item.y < size.y; item.y++, item.x = 0) {
+      group.item = item;
+      for (; item.x < size.x; item.x++) {
+        threadIdx.x = item.x;
+        kernel(*(const Arguments*)(arguments + layout.offsets[indices])...);
+        if (group.all_started) return;
+      }
     }
-    kernel(*(const Arguments*)(group.arguments + layout.offsets[indices])...);
   }
 }
 

@@ -14,11 +14,13 @@ from halden.backend import (
     RegisterAllocator,
     RegisterCommandBuffer,
     RegisterDeviceFactory,
+    RegisterTransport,
     ReplayCommandBuffer,
     Stream,
     hookimpl,
 )
 from halden_hip.driver import HipDriver
+from halden_hip.rccl import Rccl
 
 API_VERSION = 1
 
@@ -49,3 +51,8 @@ def halden_register_allocators(register: RegisterAllocator) -> None:
 def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
     register("hip", "graph", _graph_command_buffer)
     register("hip", "stream", ReplayCommandBuffer)
+
+
+@hookimpl
+def halden_register_transports(register: RegisterTransport) -> None:
+    register(Rccl())

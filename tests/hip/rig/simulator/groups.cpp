@@ -47,9 +47,15 @@ class Scheduler {
   void run(const Twin& twin, Group& group) {
     twin_ = &twin;
     rig_group = &group;
-    group.next = {0, 0, 0};
+    group.all_started = false;
     fibers_.clear();
-    while (group.next.z < group.size.z) start_fiber();
+    // Each fiber runs items until one has to wait, and the next fiber starts after that one.
+    const Dim3 size = group.size;
+    for (unsigned next = 0; next < size.x * size.y * size.z;) {
+      start_fiber({next % size.x, next / size.x % size.y, next / size.x / size.y});
+      next = fibers_.back().item_number + 1;
+    }
+    group.all_started = true;
     while (finish_exchanges() || pass_barrier()) {
     }
   }
@@ -68,7 +74,7 @@ class Scheduler {
  private:
   static void fiber_main();
 
-  void start_fiber() {
+  void start_fiber(Dim3 first) {
     if (fibers_.size() == stacks_.size()) {
       int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
       void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0);
@@ -79,7 +85,7 @@ class Scheduler {
     // rig_switch pops the registers and returns into fiber_main, aligned as if it were called.
     auto top = reinterpret_cast<void**>(stacks_[fibers_.size()] + kStackBytes);
     top[-2] = reinterpret_cast<void*>(fiber_main);
-    resume(fibers_.emplace_back(Fiber{Fiber::kEnded, top - 2 - kSavedRegisters}));
+    resume(fibers_.emplace_back(Fiber{Fiber::kEnded, top - 2 - kSavedRegisters, first}));
   }
 
   void resume(Fiber& fiber) {
@@ -126,8 +132,9 @@ class Scheduler {
 thread_local const auto scheduler = std::make_unique<Scheduler>();
 
 void Scheduler::fiber_main() {
-  scheduler->twin_->run(*rig_group);
-  scheduler->wait(Fiber::kEnded);
+  Scheduler& self = *scheduler;
+  self.twin_->run(*rig_group);
+  self.wait(Fiber::kEnded);
 }
 
 }  // namespace
