@@ -194,6 +194,11 @@ class KernelFunction(ABC):
         2**63 items must work, split if need be.
         """
 
+    def bound_launcher(self, words: tuple[Any, ...]) -> Callable[[Any, int], None]:
+        """May prepare `launch(stream, first_word)` for a launch whose other words never change."""
+        launch = self.launcher()
+        return lambda stream, first_word: launch(stream, first_word, *words)
+
     def close(self) -> None:  # noqa: B027
         """Should unload the code."""
 
@@ -270,6 +275,9 @@ class DeviceFactory(ABC):
     default_command_buffer: ClassVar[str]
     #: Whether a forked child can open devices after its parent has used the driver.
     survives_fork: ClassVar[bool] = False
+    #: Must rise when `load_kernel` can no longer take what an earlier `compile` made, so that
+    #: old bundles are refused instead of run.
+    binary_version: ClassVar[int] = 1
 
     @abstractmethod
     def devices(self) -> Sequence[DeviceInfo]:

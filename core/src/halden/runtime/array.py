@@ -51,8 +51,8 @@ class _Memory(View):
             _check_destination(out, self._layout)
         deadline = Deadline(timeout)
         track = transfer.reading_track(self, self._storage.home(None))
-        values = transfer.download(track, self, deadline)
-        if out is None:
+        values = transfer.download(track, self, deadline, out)
+        if out is None or values is out:
             return values
         np.copyto(out, values)
         return out

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import time
 from collections import deque
 
@@ -17,58 +19,67 @@ _LONGEST_NAP = 1e-3
 
 
 class Switchboard:
-    """Serves the epochs of one lane, in the order in which they run."""
+    """Serves the epochs of one lane.
+
+    It never takes the scheduler lock. A driver that loads code or frees host memory holds up other
+    threads' launches, and so that lock, until the kernels that are waiting here have finished.
+    """
 
     def __init__(self) -> None:
         self._epochs: deque[Epoch] = deque()
-        self._serving = False
+        #: Held by the one thread that serves. It is only ever tried, never waited for.
+        self._serving = threading.Lock()
 
     def expect(self, epoch: Epoch) -> None:
         """Call under the lock, before the launch."""
-        releaser.post(self._start)
+        releaser.post(functools.partial(_close, epoch))
         self._epochs.append(epoch)
-
-    def _start(self) -> None:
-        with LOCK:
-            if self._serving or not self._epochs:
-                return
-            self._serving = True
-        spawn(self._serve)
+        if not self._serving.locked():
+            spawn(self._serve)
 
     def _serve(self) -> None:
-        this_thread.answering_kernel = True
-        try:
-            while epoch := self._next():
-                _serve_epoch(epoch)
-        finally:
-            this_thread.answering_kernel = False
+        # Looking again after the release catches an epoch that arrived just before it.
+        while self._epochs and self._serving.acquire(blocking=False):
+            this_thread.answering_kernel = True
+            try:
+                self._answer_until_idle()
+            finally:
+                this_thread.answering_kernel = False
+                self._serving.release()
 
-    def _next(self) -> Epoch | None:
-        with LOCK:
-            self._serving = bool(self._epochs)
-            if not self._serving:
-                return None
-            epoch = self._epochs.popleft()
-            if epoch.is_open:
-                epoch.track.close_epoch()
-            return epoch
+    def _answer_until_idle(self) -> None:
+        nap = 0.0
+        while self._epochs:
+            first = self._epochs[0]
+            device = first.track.device
+            if first.settled or device.stopped:
+                self._epochs.popleft()
+                if first.mailbox is not None:
+                    device.mailboxes.free.append(first.mailbox)
+            # Settling needs the lock, so a later kernel may ask before the first is seen to end.
+            elif any(map(_answer_request, self._epochs.copy())):
+                nap = 0.0
+            else:
+                time.sleep(nap)
+                nap = min(1.1 * nap + 1e-6, _LONGEST_NAP)
 
 
-def _serve_epoch(epoch: Epoch) -> None:
-    mailbox, device = epoch.mailbox, epoch.track.device
+def _close(epoch: Epoch) -> None:
+    with LOCK:
+        if epoch.is_open:
+            epoch.track.close_epoch()
+
+
+def _answer_request(epoch: Epoch) -> bool:
+    mailbox = epoch.mailbox
     if mailbox is None:
-        return
-    nap = 0.0
-    while not (epoch.settled or device.stopped):
-        mailbox.pull()
-        if mailbox.values[status.MAILBOX_STATE] == status.REQUEST:
-            mailbox.values[status.MAILBOX_STATE] = _answer(epoch, mailbox)
-            mailbox.push(status.MAILBOX_STATE, 1)
-            nap = 0.0
-        else:
-            time.sleep(nap)
-            nap = min(1.1 * nap + 1e-6, _LONGEST_NAP)
-    device.mailboxes.free.append(mailbox)
+        return False
+    mailbox.pull()
+    if mailbox.values[status.MAILBOX_STATE] != status.REQUEST:
+        return False
+    mailbox.values[status.MAILBOX_STATE] = _answer(epoch, mailbox)
+    mailbox.push(status.MAILBOX_STATE, 1)
+    return True
 
 
 def _answer(epoch: Epoch, mailbox: Words) -> int:

@@ -44,18 +44,24 @@ def call(queue=default_queue):
 """
 
 _LAUNCH = """\
-        track = scope().track if queue is None else getattr(queue, "_track", None)
+        if queue is None:
+            found = current_scope()
+            own = running_loop() is None and found.owner is thread.queues
+            track = found.track if own else scope().track
+        else:
+            track = getattr(queue, "_track", None)
         if track is not None and track.device is device and not holds_lock():
             with LOCK:
-                status = track.fast
-                lane = track.lane
-                serial = lane.serial + 1
-                if status and serial < lane.fence{granted}:
-                    lane.serial = track.serial{leases} = serial
-                    try:
+                try:
+                    lane = track.lane
+                    serial = lane.serial + 1
+                    room = serial < lane.fence or (track.fast and not lane.congestion())
+                    status = track.fast
+                    if room and status{granted}:
+                        lane.serial = track.serial{leases} = serial
                         return launch(lane.stream, status, {words})
-                    except DeviceLostError as error:
-                        device.lose(error)
+                except DeviceLostError as error:
+                    device.lose(error)
         elif track is not None:
             return {elsewhere}"""
 
@@ -71,6 +77,10 @@ class _Source:
             "holds_lock": holds_lock,
             "launch": variant.function.launcher(),
             "scope": current.scope,
+            # The first lines of `current.scope`, spelled out to save a call.
+            "current_scope": current._scope.get,
+            "running_loop": current._running_loop,
+            "thread": current._thread,
             "variant": variant,
         }
         self.tests = ["True"]
@@ -146,8 +156,8 @@ def for_signature(
         if kind.weak and kind.type is Type.I64:
             low, high = parameter.bounds or INT64_RANGE
             source.tests.append(f"{int(low)} <= {argument} <= {int(high)}")
-        convert = "float" if kind.type.is_float else "int"
-        words.append(argument if type(value) in (int, float) else f"{convert}({argument})")
+        convert = float if kind.type.is_float else int
+        words.append(argument if type(value) is convert else f"{convert.__name__}({argument})")
     elsewhere = "other(*args, over=over, groups=groups, group_size=group_size, queue=queue)"
     return source.finish(_CALL, words, elsewhere, "; ".join(unpack))  # type: ignore[no-any-return]
 
@@ -166,8 +176,8 @@ def for_values(
     for number, (parameter, value) in enumerate(zip(variant.info.parameters, values, strict=True)):
         if isinstance(parameter.type, ArrayType):
             source.names[f"a{number}"] = value
-            words += (value._address, *value._layout.words)
+            words += (value._address, *value._layout.words_as(parameter.type))
         else:
             words.append(scalar_word(value, parameter, ""))
-    names = [source.name(word) for word in words]
-    return source.finish(_BOUND, names, "general(queue)")  # type: ignore[no-any-return]
+    source.names["launch"] = variant.function.bound_launcher(tuple(words))
+    return source.finish(_BOUND, [], "general(queue)")  # type: ignore[no-any-return]

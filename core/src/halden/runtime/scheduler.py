@@ -29,6 +29,8 @@ def submit(*operations: Operation) -> None:
             lane.wait(serial, FOREVER, settle=False)
         with LOCK:
             for operation in operations:
+                operation.enrol()
+            for operation in operations:
                 device.check()
                 failure = track.active_failure()
                 if failure is not None:
@@ -133,10 +135,16 @@ def synchronize(track: Track, deadline: Deadline) -> None:
     with locked():
         last = track.last_pending()
         serial = track.serial
+        epoch = track.epoch if track.fast and len(track.suspects) == 1 else None
     if last is not None:
         track.device.check()
         wait_until_issued(last, deadline)
         serial = last.serial
+    elif epoch is not None and epoch in track.suspects:
+        # After plain launches, the time from the device's finish to the return is all that counts.
+        track.lane.wait(serial, deadline)
+        if not epoch.has_news() and epoch.is_open and not (track.failure or output.pending):
+            return
     wait_for_serial(track, serial, deadline)
 
 

@@ -17,6 +17,8 @@ from halden.runtime.work import Turn
 
 #: Small enough to stay in the host's cache between the two copies.
 CHUNK = 2 << 20
+#: Each chunk costs a turn with the GIL, which is what limits several threads on a long transfer.
+_LONG_CHUNK = 8 << 20
 #: One core copies at about a quarter of the speed of a PCIe 5 link.
 _MAX_THREADS = 6
 
@@ -25,13 +27,13 @@ _Chunks = Iterator[int]
 
 def upload(turn: Turn, address: int, data: NDArray[np.uint8]) -> None:
     """Returns once `data` has been read. The last copies may still be running."""
-    lane = turn.track.lane
+    lane, chunk = turn.track.lane, _chunk(data.size)
 
     def work(chunks: _Chunks) -> None:
-        blocks = [(block, 0) for block in _blocks(turn)]
+        blocks = [(block, 0) for block in _blocks(turn, chunk)]
         for start in chunks:
             block, serial = blocks.pop(0)
-            part = data[start : start + CHUNK]
+            part = data[start : start + chunk]
             lane.wait(serial, FOREVER, settle=False)
             np.copyto(block.host_bytes()[: part.size], part)
             block.flush()
@@ -42,17 +44,19 @@ def upload(turn: Turn, address: int, data: NDArray[np.uint8]) -> None:
 
 
 def download(turn: Turn, out: NDArray[np.uint8], address: int, deadline: Deadline) -> None:
-    lane = turn.track.lane
+    lane, chunk = turn.track.lane, _chunk(out.size)
+    wanted = True
 
     def land(block: Storage, serial: int, part: NDArray[np.uint8]) -> None:
         lane.wait(serial, deadline, settle=False)
         block.invalidate()
-        np.copyto(part, block.host_bytes()[: part.size])
+        if wanted:
+            np.copyto(part, block.host_bytes()[: part.size])
 
     def work(chunks: _Chunks) -> None:
-        blocks, previous = _blocks(turn), None
+        blocks, previous = _blocks(turn, chunk), None
         for number, start in enumerate(chunks):
-            block, part = blocks[number % 2], out[start : start + CHUNK]
+            block, part = blocks[number % 2], out[start : start + chunk]
             serial = turn.execute(Copy(block.address, address + start, part.size), block.block)
             if previous:
                 land(*previous)
@@ -60,16 +64,23 @@ def download(turn: Turn, out: NDArray[np.uint8], address: int, deadline: Deadlin
         if previous:
             land(*previous)
 
-    _share(work, out.size)
+    try:
+        _share(work, out.size)
+    finally:
+        wanted = False  # After an interrupt, `out` is the caller's again.
 
 
-def _blocks(turn: Turn) -> list[Storage]:
-    return [turn.track.device.pools["pinned"].allocate(CHUNK, None) for _ in range(2)]
+def _chunk(nbytes: int) -> int:
+    return _LONG_CHUNK if nbytes >= 16 * _LONG_CHUNK else CHUNK
+
+
+def _blocks(turn: Turn, chunk: int) -> list[Storage]:
+    return [turn.track.device.pools["pinned"].allocate(chunk, None) for _ in range(2)]
 
 
 def _share(work: Callable[[_Chunks], None], nbytes: int) -> None:
     """Runs `work` here and on some other threads, which all draw on one iterator of offsets."""
-    chunks = iter(range(0, nbytes, CHUNK))
+    chunks = iter(range(0, nbytes, _chunk(nbytes)))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     others = min(_MAX_THREADS, (cores or 1) // 2, nbytes // (4 * CHUNK)) - 1
     outcomes: SimpleQueue[Exception | None] = SimpleQueue()

@@ -108,8 +108,10 @@ def upload(track: Track, dst: View, values: NDArray[Any], borrow: bool = False) 
         scheduler.submit(HostCall(track, [use], send, f"upload {layout.nbytes} bytes"))
 
 
-def download(track: Track, src: View, deadline: Deadline) -> NDArray[Any]:
-    """A new C-contiguous array with the values of a view."""
+def download(
+    track: Track, src: View, deadline: Deadline, into: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """A C-contiguous array with the values of a view: `into` if it can take them, or a new one."""
     device, layout = track.device, src._layout
     use = src._storage.use(src, device, Mode.READ, "the array")
     if not layout.size:
@@ -130,6 +132,8 @@ def download(track: Track, src: View, deadline: Deadline) -> NDArray[Any]:
     if device.host_memory:
         _copy_and_wait(track, host_view(device, out), src, deadline)
         return out
+    if into is not None and _is_plain(into) and into.dtype == out.dtype:
+        out = into
     with take_turn(track, [use], deadline) as turn:
         tracer = device.tracer
         with tracer.on_host(f"download {layout.nbytes} bytes") if tracer else turn.untraced:
@@ -178,6 +182,13 @@ def _relay(dst: View, to: DeviceState, src: View, source: DeviceState) -> None:
     else:
         upload(writer, dst, download(reader, src, FOREVER))
     scheduler.synchronize(writer, FOREVER)
+
+
+def _is_plain(values: NDArray[Any]) -> bool:
+    """Whether it is contiguous and in NumPy's own memory, and so no mapping of a buffer."""
+    owner = values if values.base is None else values.base
+    plain = type(values) is np.ndarray and values.flags.c_contiguous
+    return plain and isinstance(owner, np.ndarray) and owner.flags.owndata
 
 
 def _temporary(track: Track, like: View, memory: Any = "device") -> View:

@@ -47,6 +47,29 @@ class ModuleKernel(KernelFunction):
     def launcher(self) -> Callable[..., None]:
         return self._launcher
 
+    def bound_launcher(self, words: tuple[Any, ...]) -> Callable[[Any, int], None]:
+        parts = self._launches(words[: self.info.rank])
+        if len(parts) != 1:
+            return super().bound_launcher(words)
+        parameters = ctypes.create_string_buffer(self._words.size + self._extra.size)
+        self._extra.pack_into(parameters, self._words.size, *parts[0].words)
+        aim = self._vendor.fast_launcher(self._by_value, parameters, 0)
+        aimed_stream: Stream | None = None
+        aimed_word = 0
+        fire: Callable[[], int]
+
+        def launch(stream: Stream, first_word: int) -> None:
+            nonlocal aimed_stream, aimed_word, fire
+            if stream is not aimed_stream or first_word != aimed_word:
+                aimed_stream = None
+                self._words.pack_into(parameters, 0, first_word, *words)
+                fire = aim(stream.handle, parts[0].grid, self._block)
+                aimed_word, aimed_stream = first_word, stream
+            if fire():
+                self._launch_checked(stream, (first_word, *words))
+
+        return launch
+
     def close(self) -> None:
         self._vendor.unload_module(self._module)
 
@@ -65,6 +88,10 @@ class ModuleKernel(KernelFunction):
             for part in self._launches(shape)
         ]
 
+    def _launch_checked(self, stream: Stream, words: tuple[Any, ...]) -> None:
+        for call in self.calls(words):
+            self._vendor.launch(call, stream.handle)
+
     def _make_launcher(self) -> Callable[..., None]:
         """A launch like the last one costs one comparison, one `pack_into` and one C call."""
         parameters = ctypes.create_string_buffer(self._words.size + self._extra.size)
@@ -76,10 +103,6 @@ class ModuleKernel(KernelFunction):
         aimed_shape: tuple[int, ...] = ()
         fire: Callable[[], int]
 
-        def launch_checked(stream: Stream, words: tuple[Any, ...]) -> None:
-            for call in self.calls(words):
-                self._vendor.launch(call, stream.handle)
-
         def launch(stream: Stream, *words: Any) -> None:
             nonlocal aimed_stream, aimed_shape, fire
             if stream is not aimed_stream or words[shape_words] != aimed_shape:
@@ -88,13 +111,13 @@ class ModuleKernel(KernelFunction):
                 aimed_shape = words[shape_words]
                 parts = self._launches(aimed_shape)
                 if len(parts) != 1:
-                    launch_checked(stream, words)
+                    self._launch_checked(stream, words)
                     return
                 pack_extra(*parts[0].words)
                 fire = aim(stream.handle, parts[0].grid, self._block)
                 aimed_stream = stream
             pack(*words)
             if fire():
-                launch_checked(stream, words)
+                self._launch_checked(stream, words)
 
         return launch
