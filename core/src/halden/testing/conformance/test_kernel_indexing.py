@@ -110,3 +110,16 @@ def test_each_item_has_its_own_local_array(device):
 
     rows = np.random.default_rng(0).integers(-99, 99, (70, 6), "int32")
     np.testing.assert_array_equal(run(sort_rows, rows, over=70)[0], np.sort(rows))
+
+
+@hal.kernel
+def look_up(out, table, indices):
+    i = hal.global_id(0)
+    out[i] = table[indices[i]] if np.int64(indices[i]) < 3 else -1
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+def test_narrow_indices_keep_their_sign(device, dtype):
+    out = np.zeros(5, "int32")
+    look_up(out, np.array([10, 11, 12, 13], "int32"), np.array([-4, -1, 0, 2, 3], dtype), over=5)
+    assert out.tolist() == [10, 13, 10, 12, -1]

@@ -180,6 +180,10 @@ class Arithmetic:
         if type.is_float:
             # An integer that float32 must round is beyond float16's range anyway.
             return self.stored(number.to(Type.F32 if type is Type.F16 else type), type)
+        if source.is_signed and source.bits < type.bits == 64 and not self._target.fma:
+            # lavapipe 22 gets `<` wrong between a constant and a value that it can see was
+            # sign-extended to 64 bits. A target with `fma` never reaches lavapipe.
+            return (number.to(Type.U32).to(type) ^ 1 << 31) - (1 << 31)
         return self.wrap(number.to(Type.I32 if type.bits < 32 else type), type)
 
     def bitcast(self, value: Value, type: Type) -> Value:
