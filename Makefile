@@ -23,6 +23,7 @@ test-hip: setup
 	$(RIG) -m halden check 'hip:0?command_buffer=graph' -q $(ARGS)
 	HIP_RIG_DELAY_SEED=1 $(RIG) -m halden check 'hip:1?command_buffer=stream' -q $(ARGS)
 	$(RIG) -m pytest tests/hip/on_rig -q $(ARGS)
+	$(RIG) -m pytest tests/bundle/test_version1.py -k hip -q
 
 lint: setup
 	$(BIN)/ruff check

@@ -118,8 +118,10 @@ def launch_step(variant: Variant, values: Sequence[Any], shape: tuple[int, ...])
         if isinstance(value, View):
             mode = Mode.UPDATE if parameter.writes else Mode.READ
             operands.append(Operand(value, mode, name, len(words)))
-            words += (0, *value._layout.words)
+            words += (0, *value._layout.words_as(parameter.type))
         elif isinstance(value, ScalarSlot):
+            if value.kind.type.is_float != parameter.type.type.is_float:
+                raise TypeError(f"{name} is a float, so its slot must be like a float")
             words.append(value)
         else:
             words.append(scalar_word(value, parameter, name))

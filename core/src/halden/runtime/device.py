@@ -13,6 +13,8 @@ from halden.errors import DriverUnavailableError
 from halden.records import DeviceInfo, DriverInfo, Export, Feature, Limits, Priority
 from halden.runtime import allocator, command_buffer, current, executable, registry, sizes
 from halden.runtime import queue as queues
+from halden.runtime.bundle import layout as bundle_layout
+from halden.runtime.bundle import loading as bundle_loading
 from halden.runtime.device_state import DeviceState
 from halden.runtime.process import janitor, releaser
 from halden.runtime.track import Track
@@ -87,7 +89,12 @@ class Device:
         self, binary: str | os.PathLike[str] | bytes, exports: Sequence[Export] | None = None
     ) -> executable.Executable:
         """Loads precompiled code from a file or from bytes. Loading a binary can run its code."""
-        return executable.load(self._state, binary, exports)
+        data = executable.read_binary(binary)
+        if not bundle_layout.is_bundle(data):
+            return executable.load(self._state, data, exports)
+        if exports is not None:
+            raise ValueError("a bundle describes its own kernels; leave out exports")
+        return bundle_loading.load(self._state, data)
 
     def compile(
         self, source: str, exports: Sequence[Export] | None = None, options: Sequence[str] = ()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from halden.compiler.signature import MAX_RANK, ArrayType, Type
+from halden.compiler.signature import MAX_RANK, ArgumentType, ArrayType, Type
 
 MAX_NDIM = 32
 _MAX_BYTES = 1 << 62
@@ -53,6 +53,12 @@ class Layout:
             order = "c" if self.contiguous else "rows" if steps[-1] == 1 else "any"
             self.kind = array_type(element, len(shape), order)
             self.words = shape + steps[: self.kind.stride_words]
+
+    def words_as(self, kind: ArgumentType) -> tuple[int, ...]:
+        """`words` for a parameter, which in a bundle may leave more strides open than `kind`."""
+        if not isinstance(kind, ArrayType) or len(self.words) == kind.ndim + kind.stride_words:
+            return self.words
+        return self.shape + tuple(s // kind.type.size for s in self.strides[: kind.stride_words])
 
     def matches(self, other: Layout) -> bool:
         return (self.shape, self.strides, self.dtype) == (other.shape, other.strides, other.dtype)
