@@ -61,6 +61,7 @@ from halden.records import (
 from halden.runtime import lifecycle as _lifecycle
 from halden.runtime.allocator import AllocationScope, Allocator
 from halden.runtime.array import Array, Buffer
+from halden.runtime.channels.channel import Channel, channels
 from halden.runtime.command_buffer import CommandBuffer
 from halden.runtime.context import Context
 from halden.runtime.creation import array, empty, full, zeros
@@ -76,6 +77,7 @@ __all__ = [
     "Allocator",
     "Array",
     "Buffer",
+    "Channel",
     "CommandBuffer",
     "CompileError",
     "Context",
@@ -113,6 +115,7 @@ __all__ = [
     "atomic_or",
     "atomic_xor",
     "barrier",
+    "channels",
     "device",
     "devices",
     "drivers",

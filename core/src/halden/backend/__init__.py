@@ -2,6 +2,7 @@
 
 This module has the interfaces and is cheap to import. `halden.backend.codegen` has the IR and its
 passes, and `halden.backend.streams` the engine for CUDA-like drivers.
+`halden.backend.transports` has the interfaces for channels, and `halden.backend.nccl` an engine.
 """
 
 from halden.backend.commands import (
@@ -20,6 +21,7 @@ from halden.backend.hooks import (
     RegisterAllocator,
     RegisterCommandBuffer,
     RegisterDeviceFactory,
+    RegisterTransport,
     hookimpl,
 )
 from halden.backend.interfaces import (
@@ -36,6 +38,7 @@ from halden.backend.interfaces import (
     ReplayCommandBuffer,
     Stream,
 )
+from halden.backend.transports import Transport
 from halden.compiler import cache, ir
 from halden.compiler.signature import ArrayType, KernelInfo, Parameter, ScalarType, Type
 from halden.errors import (
@@ -86,10 +89,12 @@ __all__ = [
     "RegisterAllocator",
     "RegisterCommandBuffer",
     "RegisterDeviceFactory",
+    "RegisterTransport",
     "ReplayCommandBuffer",
     "ScalarType",
     "Stream",
     "Table",
+    "Transport",
     "Triple",
     "Type",
     "UnsupportedError",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import pluggy
 
 from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory, DeviceFactory
+from halden.backend.transports import Transport
 
 API_VERSION = 1
 
@@ -19,6 +20,7 @@ hookimpl = pluggy.HookimplMarker("halden")
 RegisterDeviceFactory = Callable[[DeviceFactory], None]
 RegisterAllocator = Callable[[str, str, AllocatorFactory], None]
 RegisterCommandBuffer = Callable[[str, str, CommandBufferFactory], None]
+RegisterTransport = Callable[[Transport], None]
 
 
 @hookspec
@@ -34,3 +36,8 @@ def halden_register_allocators(register: RegisterAllocator) -> None:
 @hookspec
 def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
     """Call `register(driver, name, factory)` for each kind of command buffer."""
+
+
+@hookspec
+def halden_register_transports(register: RegisterTransport) -> None:
+    """Call `register(transport)` for each way to carry the calls of channels."""

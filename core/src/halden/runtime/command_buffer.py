@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from halden.runtime.layout import dense, scalar_bytes
 from halden.runtime.operation import Operation
 from halden.runtime.plan import Plan
 from halden.runtime.slots import Recorder, SlotStorage, check_binding
-from halden.runtime.step import Operand, Step
+from halden.runtime.step import HostStep, Operand, Step
 from halden.runtime.storage import Mode, Storage, Use, View, overlap
 from halden.runtime.track import Track
 from halden.runtime.work import DeviceWork
@@ -43,8 +44,8 @@ class CommandBuffer:
         self._recorder = Recorder()
         self._slots: list[SlotStorage | ScalarSlot] = []
         self._scalar_uses: dict[ScalarSlot, dict[Parameter, None]] = {}
-        self._steps: list[Step] = []
-        self._segments: list[_Segment | Step] | None = None
+        self._steps: list[Step | HostStep] = []
+        self._segments: list[_Segment | HostStep] | None = None
 
     def __repr__(self) -> str:
         state = "recording" if self._segments is None else "finished"
@@ -121,12 +122,16 @@ class CommandBuffer:
     def finish(self) -> CommandBuffer:
         """Ends the recording, and gives the command buffer."""
         self._check_recording()
-        segments: list[_Segment | Step] = []
-        for on_host, group in itertools.groupby(
-            self._steps, lambda step: executable.needs_host(self._device, step)
-        ):
-            steps = list(group)
-            segments += steps if on_host else [_Segment(self._device, steps)]
+        steps = [
+            _Indirect(step)
+            if isinstance(step, Step) and executable.needs_host(self._device, step)
+            else step
+            for step in self._steps
+        ]
+        segments: list[_Segment | HostStep] = []
+        for on_host, group in itertools.groupby(steps, lambda step: isinstance(step, HostStep)):
+            run: list[Any] = list(group)
+            segments += run if on_host else [_Segment(self._device, run)]
         self._segments = segments
         return self
 
@@ -146,6 +151,12 @@ class CommandBuffer:
             self._recorder.recording = False
         self._steps += steps
 
+    def _record(self, check: Callable[[], HostStep]) -> None:
+        """Adds the step that `check` makes, which may name this command buffer's slots."""
+        with self._verb():
+            step = check()
+        self._steps.append(step)
+
     def _operations(self, track: Track, bindings: Sequence[Any]) -> list[Operation]:
         if self._segments is None:
             raise ValueError("the command buffer is still recording; call finish() first")
@@ -161,12 +172,13 @@ class CommandBuffer:
                 f"the command buffer has {len(self._slots)} slots, but got {len(bindings)} bindings"
             )
         values = [self._word(*pair) for pair in zip(self._slots, bindings, strict=True)]
-        return [
-            executable.operation(_bound(part, bindings), track)
-            if isinstance(part, Step)
-            else part.operation(track, bindings, values)
-            for part in self._segments
-        ]
+        operations = []
+        for part in self._segments:
+            if isinstance(part, _Segment):
+                operations.append(part.operation(track, bindings, values))
+            else:
+                operations += part.operations(track, functools.partial(_bind, bindings=bindings))
+        return operations
 
     def _word(self, slot: SlotStorage | ScalarSlot, value: Any) -> int:
         check_binding(slot, value)
@@ -182,6 +194,17 @@ class CommandBuffer:
         if isinstance(value, float):
             return int.from_bytes(struct.pack("<d", value), "little")
         return int(value) % (1 << 64)
+
+
+class _Indirect(HostStep):
+    """A dispatch whose grid the host must read."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def operations(self, track: Track, bind: Callable[[View], View]) -> list[Operation]:
+        operands = [operand._replace(view=bind(operand.view)) for operand in self._step.operands]
+        return [executable.operation(self._step._replace(operands=operands), track)]
 
 
 class _Segment:

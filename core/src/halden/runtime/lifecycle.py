@@ -8,6 +8,7 @@ import time
 
 from halden.errors import DeviceLostError, HalError
 from halden.runtime import output, scheduler
+from halden.runtime.channels import group, link
 from halden.runtime.device_state import DeviceState
 from halden.runtime.failure import Failure, forget, log_unraised
 from halden.runtime.process import LOCK, log
@@ -28,6 +29,8 @@ def _at_exit() -> None:
     except KeyboardInterrupt:
         pass
     finally:
+        group.abort_unfinished()
+        link.close_all()
         _stop(devices)
     output.flush()
     log_unraised()

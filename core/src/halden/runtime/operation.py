@@ -64,6 +64,9 @@ class Operation:
         """
         raise NotImplementedError
 
+    def enrol(self) -> None:
+        """Called at submission, before any of the submission is queued. It may refuse it."""
+
     def own_obstacle(self) -> Obstacle:
         return None
 
@@ -289,7 +292,11 @@ class Operation:
 
 def blocked_by(running: Operation) -> dict[Track, int]:
     """For each queue, the place from which its ready work waits for a running operation."""
-    first = {running.track: running.order}
+    first: dict[Track, int] = {}
+    # A host call waits for the calls that it has submitted, so all that waits for it does too.
+    outer: Operation | None = running
+    while outer is not None and not outer.done:
+        first[outer.track], outer = outer.order, outer.caller
     grew = True
     while grew:
         grew = False

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import pluggy
 
-from halden.backend import API_VERSION, DeviceFactory, hooks
+from halden.backend import API_VERSION, DeviceFactory, Transport, hooks
 from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory
 from halden.errors import DriverUnavailableError, HalError
 from halden.records import DeviceInfo, DriverInfo
@@ -99,9 +99,11 @@ class _Plugin:
     factories: list[DeviceFactory] = attrs.field(factory=list)
     #: The attribute of `Driver` that each goes in, the driver, the name and the factory.
     parts: list[tuple[str, str, str, Any]] = attrs.field(factory=list)
+    transports: list[Transport] = attrs.field(factory=list)
 
 
 _drivers: list[Driver] = []
+_transports: dict[str, Transport] = {}
 _discovered = False
 
 
@@ -112,6 +114,12 @@ def all_drivers() -> list[Driver]:
             _drivers[:] = _discover()
             _discovered = True
         return _drivers
+
+
+def transports() -> dict[str, Transport]:
+    """The plugins' transports by name, in the order in which channels try them."""
+    all_drivers()
+    return _transports
 
 
 def find(name: str) -> Driver:
@@ -147,6 +155,7 @@ def _discover() -> list[Driver]:
             driver.problem = _taken(f"the driver name {factory.name!r}", owner, driver)
         rows.append(driver)
     _attach_parts(plugins, by_name, rows)
+    _collect_transports(plugins, rows)
     return sorted(rows, key=lambda driver: (driver.name, driver.factory is None))
 
 
@@ -169,6 +178,18 @@ def _attach_parts(plugins: list[_Plugin], by_name: dict[str, Driver], rows: list
             rows.append(attrs.evolve(plugin.origin, problem=_taken(what, None, plugin.origin)))
         else:
             table[name] = factory
+
+
+def _collect_transports(plugins: list[_Plugin], rows: list[Driver]) -> None:
+    _transports.clear()
+    # One that comes with a driver is made for that hardware, so it goes before a general one.
+    for plugin in sorted(plugins, key=lambda plugin: not plugin.factories):
+        for transport in plugin.transports:
+            if transport.name in (*_transports, "portable", "mpi"):
+                what = f"the transport name {transport.name!r}"
+                rows.append(attrs.evolve(plugin.origin, problem=_taken(what, None, plugin.origin)))
+            else:
+                _transports[transport.name] = transport
 
 
 def _load(entry: importlib.metadata.EntryPoint) -> _Plugin:
@@ -194,7 +215,8 @@ def _load(entry: importlib.metadata.EntryPoint) -> _Plugin:
         manager.hook.halden_register_command_buffers(
             register=_part_taker(plugin, "command_buffers")
         )
-        if not (plugin.factories or plugin.parts):
+        manager.hook.halden_register_transports(register=_transport_taker(plugin))
+        if not (plugin.factories or plugin.parts or plugin.transports):
             raise DriverUnavailableError("it registered nothing; are its hooks marked @hookimpl?")
     except (Exception, SystemExit) as error:
         origin.cause = error
@@ -213,6 +235,16 @@ def _factory_taker(plugin: _Plugin) -> Callable[[DeviceFactory], None]:
         for name in (factory.name, factory.default_allocator, factory.default_command_buffer):
             _check_name(name)
         plugin.factories.append(factory)
+
+    return register
+
+
+def _transport_taker(plugin: _Plugin) -> Callable[[Transport], None]:
+    def register(transport: Transport) -> None:
+        if not isinstance(transport, Transport):
+            raise TypeError(f"expected a Transport instance, not {transport!r}")
+        _check_name(transport.name)
+        plugin.transports.append(transport)
 
     return register
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -22,6 +23,14 @@ class Operand(NamedTuple):
     name: str
     #: Where its address goes among the command's words (see `Recording`).
     word: int
+
+
+class HostStep(ABC):
+    """Recorded work that needs the host each time it runs, so it stands between device segments."""
+
+    @abstractmethod
+    def operations(self, track: Track, bind: Callable[[View], View]) -> list[Operation]:
+        """`bind` gives what a recorded view stands for in this submission."""
 
 
 class Step(NamedTuple):

@@ -14,11 +14,13 @@ from halden.backend import (
     RegisterAllocator,
     RegisterCommandBuffer,
     RegisterDeviceFactory,
+    RegisterTransport,
     ReplayCommandBuffer,
     Stream,
     hookimpl,
 )
 from halden_cuda.driver import CudaDriver
+from halden_cuda.nccl import Nccl
 
 API_VERSION = 1
 
@@ -49,3 +51,8 @@ def halden_register_allocators(register: RegisterAllocator) -> None:
 def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
     register("cuda", "graph", _graph_command_buffer)
     register("cuda", "stream", ReplayCommandBuffer)
+
+
+@hookimpl
+def halden_register_transports(register: RegisterTransport) -> None:
+    register(Nccl())

@@ -1,0 +1,1 @@
+"""Collective and point-to-point communication between devices and between processes."""

@@ -1,0 +1,251 @@
+"""One rank's call of a channel, as an operation of a queue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from halden.backend.transports import HostCommunicator, Part, StreamCommunicator
+from halden.runtime import current, moves, scheduler, transfer
+from halden.runtime.channels import calls
+from halden.runtime.channels.calls import Request
+from halden.runtime.channels.group import Group, Meeting
+from halden.runtime.epoch import Verdict
+from halden.runtime.failure import Failure
+from halden.runtime.layout import dense
+from halden.runtime.operation import Operation
+from halden.runtime.process import LOCK, spawn
+from halden.runtime.step import HostStep
+from halden.runtime.storage import Mode, Use, View, overlap
+from halden.runtime.track import Track
+from halden.runtime.waiting import FOREVER, Deadline
+from halden.runtime.work import HostCall
+
+if TYPE_CHECKING:
+    from halden.runtime.device_state import DeviceState
+
+#: How often a communicator is asked whether its launched work has failed.
+_WATCH_SECONDS = 0.1
+
+
+class ExchangeStep(HostStep):
+    """Checked requests of one rank that run together: a collective, or a send and a receive."""
+
+    def __init__(self, group: Group, rank: int, requests: Sequence[Request]) -> None:
+        self._group = group
+        self._rank = rank
+        self._requests = requests
+        for request in requests:
+            _uses(request, group.devices[rank])
+
+    def operations(self, track: Track, bind: Callable[[View], View]) -> list[Operation]:
+        requests = [
+            Request(call, *(None if view is None else bind(view) for view in views))
+            for call, *views in self._requests
+        ]
+        before: list[Operation] = []
+        after: list[Operation] = []
+        if isinstance(self._group.communicator_for(requests[0].call), StreamCommunicator):
+            written = [request.dst for request in requests if request.dst is not None]
+            requests = [_packed(request, written, track, before, after) for request in requests]
+        return [*before, Exchange(track, self._group, self._rank, requests), *after]
+
+
+class Exchange(HostCall):
+    """Waits on one of our threads for the other ranks, once its queue's earlier work has finished.
+
+    Until then nobody knows that the work has succeeded, and no other rank may see its results.
+    """
+
+    def __init__(self, track: Track, group: Group, rank: int, requests: Sequence[Request]) -> None:
+        self._sides = [_uses(request, track.device) for request in requests]
+        self.calls = [request.call for request in requests]
+        uses = [use for sides in self._sides for use in sides if use is not None]
+        super().__init__(track, uses, self._run, " and ".join(map(calls.describe, self.calls)))
+        self.rank = rank
+        self._group = group
+        self._number = 0
+        self._meetings: list[Meeting] = []
+
+    def enrol(self) -> None:
+        self._number, self._meetings = self._group.enrol(self)
+
+    def skipped(self, failure: Failure) -> None:
+        self._group.fail(failure.error)
+
+    def finish(self) -> None:
+        super().finish()
+        self._sides, self._meetings, self._function = [], [], None
+
+    def launched(self, uses: list[Use]) -> Verdict:
+        """Enters work that is now on the lane. Later work follows it there, and fails with it."""
+        track, group = self.track, self._group
+        self.on_host = False
+        verdict = Verdict(track)
+        track.rely_on(verdict)
+        verdict.serial = track.advance()
+        for use in uses:
+            use.record(track, verdict.serial)
+
+        def settle() -> None:
+            # An aborted kernel ends like any other, so only the channel can tell.
+            broken = group.error and Failure(group.consequence(group.error))
+            verdict.settle(track.device.lost or broken)
+
+        track.lane.when(verdict.serial, settle)
+        return verdict
+
+    def _run(self) -> None:
+        group = self._group
+        try:
+            with current.fresh_queues(self.track.device):
+                self._take_part(Deadline(group.timeout))
+        except BaseException as error:
+            with LOCK:
+                group.fail(error)
+            raise
+        finally:
+            with LOCK:
+                group.leave(self.rank)
+
+    def _take_part(self, deadline: Deadline) -> None:
+        group, meetings = self._group, self._meetings
+        group.wait(
+            lambda: group.has_turn(self.rank, self._number),
+            deadline,
+            lambda: f"the calls that rank {self.rank} made before its {self.label}",
+        )
+        communicator = group.communicator_for(self.calls[0])
+        side = None if isinstance(communicator, StreamCommunicator) else Track(self.track.lane)
+        parts = [self._part(number, side) for number in range(len(self.calls))]
+        if group.link is not None:
+            group.link.agree(self.calls, functools.partial(self._check, deadline))
+        with LOCK:
+            for meeting, part, sides in zip(meetings, parts, self._sides, strict=True):
+                meeting.arrivals.append((self, part, [use for use in sides if use is not None]))
+            complete = group.arrive(self.rank, meetings)
+        for meeting in complete:
+            if isinstance(communicator, StreamCommunicator):
+                # On another thread, so that this one keeps the time limit if the library blocks.
+                spawn(functools.partial(_launch, group, communicator, meeting))
+            elif isinstance(communicator, HostCommunicator):
+                if moving := _moving_parts(meeting):
+                    communicator.exchange(moving, functools.partial(self._check, deadline))
+                with LOCK:
+                    _end(group, meeting)
+        group.wait(lambda: all(m.finished for m in meetings), deadline, self._awaited)
+        if side is not None:
+            for part, (dst, _) in zip(parts, self._sides, strict=True):
+                if dst is not None and part.dst is not None:
+                    values = part.dst.reshape(dst.view._layout.shape)
+                    transfer.upload(side, dst.pinned_view(), values, borrow=True)
+            scheduler.synchronize(side, FOREVER)
+
+    def _part(self, number: int, side: Track | None) -> Part[Any]:
+        """With device addresses, or with host arrays if there is a side queue to download on."""
+        call, (dst, src) = self.calls[number], self._sides[number]
+        stream = self.track.lane.stream
+        if side is None:
+            return Part(self.rank, call, dst and dst.address, src and src.address, stream)
+        result = dst and np.empty(dst.view._layout.size, call.dtype)
+        values = src and transfer.download(side, src.pinned_view(), FOREVER).reshape(-1)
+        return Part(self.rank, call, result, values, stream)
+
+    def _check(self, deadline: Deadline) -> None:
+        self._group.check()
+        if not deadline.remaining():
+            raise deadline.expired(self._awaited())
+
+    def _awaited(self) -> str:
+        absent = sorted({rank for meeting in self._meetings for rank in meeting.absent})
+        known = absent and self._group.link is None
+        who = f"rank {', '.join(map(str, absent))}" if known else "the other ranks"
+        return f"{who} in the {self.label} on rank {self.rank}"
+
+
+def _moving_parts(meeting: Meeting) -> list[Part[Any]]:
+    parts = [part for _, part, _ in meeting.arrivals if part.call.count]
+    return sorted(parts, key=lambda part: part.rank)
+
+
+def _end(group: Group, meeting: Meeting) -> None:
+    meeting.finished, meeting.arrivals = True, []
+    group.wake()
+
+
+def _launch(group: Group, communicator: StreamCommunicator, meeting: Meeting) -> None:
+    """Launches a meeting, and then watches it: a kernel whose peer has died would spin for ever."""
+    deadline, label = Deadline(group.timeout), meeting.arrivals[0][0].label
+    failure = None
+    try:
+        if parts := _moving_parts(meeting):
+            communicator.launch(parts)
+    except Exception as error:
+        failure = error
+    with LOCK:
+        if failure is not None:
+            group.fail(failure)
+        group.launches += 1
+        # Even a launch that failed may have queued something that uses the memory.
+        verdicts = [exchange.launched(uses) for exchange, _, uses in meeting.arrivals]
+        if failure is None:
+            _end(group, meeting)
+    try:
+        while verdicts and group.error is None:
+            try:
+                verdicts[-1].lane.wait(verdicts[-1].serial, Deadline(_WATCH_SECONDS), settle=False)
+                verdicts.pop()
+            except TimeoutError:
+                communicator.check()
+                if not deadline.remaining():
+                    raise deadline.expired(f"the devices to finish the {label}") from None
+    except Exception as error:
+        with LOCK:
+            group.fail(error)
+    finally:
+        with LOCK:
+            group.launches -= 1
+
+
+def _uses(request: Request, device: DeviceState) -> tuple[Use | None, Use | None]:
+    call, dst, src = request
+    writer = reader = None
+    if dst is not None:
+        mode = Mode.OVERWRITE if dst._layout.contiguous else Mode.UPDATE
+        writer = dst._storage.use(dst, device, mode, f"{call.verb}: dst")
+    if src is not None:
+        reader = src._storage.use(src, device, Mode.READ, f"{call.verb}: src")
+    return writer, reader
+
+
+def _packed(
+    request: Request,
+    written: list[View],
+    track: Track,
+    before: list[Operation],
+    after: list[Operation],
+) -> Request:
+    """The request with operands that a stream's library takes, and the copies to get them."""
+    call, dst, src = request
+    device = track.device
+
+    def temporary(like: View) -> View:
+        layout = dense(like._layout.shape, call.dtype)
+        return View(device.pool.allocate(layout.nbytes, track.lane), 0, layout)
+
+    if dst is not None and not dst._layout.contiguous:
+        packed = temporary(dst)
+        after += [step.operation(track) for step in moves.copy(device, dst, packed)]
+        dst, written = packed, [view for view in written if view is not dst]
+    if src is not None:
+        shared = any(overlap(view, src) for view in written)
+        if shared and dst is not None and call.verb in ("all_reduce", "reduce", "broadcast"):
+            shared = dst._offset != src._offset
+        if shared or not src._layout.contiguous:
+            packed = temporary(src)
+            before += [step.operation(track) for step in moves.copy(device, packed, src)]
+            src = packed
+    return Request(call, dst, src)

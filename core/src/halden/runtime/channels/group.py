@@ -1,0 +1,240 @@
+"""What the ranks of a channel share: the order of their calls, and the first failure.
+
+Ranks wait for each other on the host, never on a stream. So a rank that is late holds up only
+its own queue, and one that never comes can be given up on. State here is guarded by the
+scheduler lock.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from halden.backend.transports import Call, Communicator, Part
+from halden.errors import DeadlockError, DependencyError, HalError
+from halden.runtime.channels import calls
+from halden.runtime.process import LOCK, janitor, spawn
+from halden.runtime.waiting import Alarm, Deadline
+
+if TYPE_CHECKING:
+    from halden.runtime.channels.exchange import Exchange
+    from halden.runtime.channels.link import Link
+    from halden.runtime.device_state import DeviceState
+    from halden.runtime.storage import Use
+
+#: How long exit waits for unfinished calls to be aborted.
+_EXIT_SECONDS = 1.5
+
+
+class Meeting:
+    """The calls of this process that run together. A rank that sends to itself is in it twice."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+        #: The calls that have been made, until all have.
+        self.booked: list[tuple[Exchange, Call]] = []
+        #: Those whose turn on their queue has come.
+        self.arrivals: list[tuple[Exchange, Part[Any], list[Use]]] = []
+        self.absent = list(ranks)
+        self.finished = False
+
+
+class Group:
+    def __init__(
+        self,
+        size: int,
+        devices: Mapping[int, DeviceState],
+        timeout: float,
+        link: Link | None,
+        fallback: Communicator,
+    ) -> None:
+        self.size = size
+        #: The ranks in this process.
+        self.devices = devices
+        self.timeout = timeout
+        #: The way to the other processes, if there are any.
+        self.link = link
+        self.transport = "portable" if link is None else "mpi"
+        self.communicator = self._fallback = fallback
+        #: Once it is set, no call that has not finished succeeds.
+        self.error: BaseException | None = None
+        #: How many launches the devices may still be running.
+        self.launches = 0
+        self._made: Counter[int] = Counter()
+        self._ended: Counter[int] = Counter()
+        self._booked: Counter[tuple[int, Any]] = Counter()
+        self._open: dict[tuple[Any, int], Meeting] = {}
+        self._present: dict[int, list[Meeting]] = {}
+        self._sleepers: set[Alarm] = set()
+        self._aborted = threading.Event()
+        with LOCK:
+            _groups.add(self)
+
+    def communicator_for(self, call: Call) -> Communicator:
+        if call.op is None or self.communicator.reduces(call.dtype, call.op):
+            return self.communicator
+        return self._fallback
+
+    # Under the lock
+
+    def enrol(self, exchange: Exchange) -> tuple[int, list[Meeting]]:
+        """The place of an exchange in its rank's order, and the meeting of each of its calls."""
+        rank, count = exchange.rank, len(exchange.calls)
+        number = self._made[rank]
+        self._made[rank] += 1
+        if self.link is not None or self.error is not None:
+            return number, [Meeting([rank] * count)] * count
+        try:
+            return number, [self._book(exchange, call) for call in exchange.calls]
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def arrive(self, rank: int, meetings: list[Meeting]) -> list[Meeting]:
+        """Gives the meetings that this rank has completed, which it must now hold."""
+        self.check()
+        self._present[rank] = meetings
+        for meeting in meetings:
+            meeting.absent.remove(rank)
+        if cycle := self._cycle([rank], set()):
+            waits = ", which waits for ".join(f"rank {member}" for member in cycle[2:])
+            raise DeadlockError(
+                f"rank {rank} waits for rank {cycle[1]}, which waits for {waits}, each in another "
+                "call; a send ends only with its receive, so exchange data with send_receive"
+            )
+        return [meeting for meeting in dict.fromkeys(meetings) if not meeting.absent]
+
+    def leave(self, rank: int) -> None:
+        self._present.pop(rank, None)
+        self._ended[rank] += 1
+        self.wake()
+
+    def has_turn(self, rank: int, number: int) -> bool:
+        return self.error is None and self._ended[rank] == number
+
+    def fail(self, error: BaseException) -> None:
+        """Breaks the channel for good, since its ranks may be out of step from here on."""
+        if self.error is not None:
+            return
+        self.error = error
+        self._open.clear()
+        self.wake()
+        try:
+            spawn(self._abort)
+        except RuntimeError:  # Python starts no thread during its exit.
+            janitor.post(self._abort)
+
+    def wake(self) -> None:
+        for alarm in self._sleepers:
+            alarm.ring()
+
+    def _book(self, exchange: Exchange, call: Call) -> Meeting:
+        rank = exchange.rank
+        route: tuple[int, int] | None = None
+        if not call.is_collective:
+            assert call.peer is not None
+            route = (rank, call.peer) if call.verb == "send" else (call.peer, rank)
+        counter = rank, route and (call.verb, call.peer)
+        key = route, self._booked[counter]
+        self._booked[counter] += 1
+        meeting = self._open.setdefault(key, Meeting(list(route or range(self.size))))
+        for other, other_call in meeting.booked:
+            if error := calls.mismatch(rank, call, other.rank, other_call):
+                raise error
+            if other is not exchange:
+                _check_independent(exchange, other)
+        meeting.booked.append((exchange, call))
+        if len(meeting.booked) == len(meeting.ranks):
+            meeting.booked = []
+            del self._open[key]
+        return meeting
+
+    def _cycle(self, path: list[int], seen: set[int]) -> list[int] | None:
+        """A rank is in one call at a time, so a circle of waiting ranks can never move."""
+        for meeting in self._present.get(path[-1], ()):
+            for rank in meeting.absent:
+                if rank == path[0]:
+                    return [*path, rank]
+                if rank not in seen:
+                    seen.add(rank)
+                    if found := self._cycle([*path, rank], seen):
+                        return found
+        return None
+
+    # Without the lock
+
+    def check(self) -> None:
+        """Raises an exception of the caller's own if the channel has failed."""
+        if self.error is not None:
+            raise self.consequence(self.error)
+
+    @staticmethod
+    def consequence(cause: BaseException) -> Exception:
+        # Which rank notices a timeout or a deadlock first is chance, so all get the same type.
+        error: Exception
+        if type(cause) in (TimeoutError, DeadlockError):
+            error = (TimeoutError if type(cause) is TimeoutError else DeadlockError)(*cause.args)
+        else:
+            error = DependencyError(f"the channel has failed: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        return error
+
+    def wait(self, done: Callable[[], bool], deadline: Deadline, what: Callable[[], str]) -> None:
+        alarm = Alarm()
+        try:
+            while True:
+                with LOCK:
+                    if done():
+                        return
+                    self.check()
+                    if not deadline.remaining():
+                        raise deadline.expired(what())
+                    self._sleepers.add(alarm)
+                alarm.sleep(deadline)
+        finally:
+            with LOCK:
+                self._sleepers.discard(alarm)
+
+    def _abort(self) -> None:
+        try:
+            if self.link is not None and self.error is not None:
+                self.link.announce(self.error)
+        finally:
+            self.communicator.abort()
+            self._aborted.set()
+
+
+def _check_independent(exchange: Exchange, other: Exchange) -> None:
+    ranks = f"ranks {other.rank} and {exchange.rank}"
+    if exchange.track is other.track:
+        raise DeadlockError(
+            f"{ranks} put their parts of one exchange on the same queue, where the second would "
+            "wait for the first; give each rank a queue of its own"
+        )
+    if any(other.touches(use) for use in exchange.uses):
+        raise DeadlockError(
+            f"{ranks} use the same range of memory in one exchange and one of them writes it, so "
+            "the second would wait for the first; give each rank arrays of its own"
+        )
+
+
+_groups: weakref.WeakSet[Group] = weakref.WeakSet()
+
+
+def abort_unfinished() -> None:
+    """At exit, takes waiting ranks out of their meetings, and their kernels off the devices."""
+    with LOCK:
+        busy = [
+            group
+            for group in _groups
+            if (group.launches or group.error or group._made != group._ended)
+            and not any(device.stopped for device in group.devices.values())
+        ]
+        for group in busy:
+            group.fail(HalError("the process exited before its calls on the channel had finished"))
+    deadline = Deadline(_EXIT_SECONDS)
+    for group in busy:
+        group._aborted.wait(deadline.remaining())
