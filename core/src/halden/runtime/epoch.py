@@ -87,7 +87,7 @@ class Epoch(Verdict):
             return
         device = self.track.device
         if device.lost:
-            self.settle(device.lost)
+            self.settle(device.lost.derive())
             return
         self.block.pull()
         error = self.host_error

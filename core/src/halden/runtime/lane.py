@@ -139,8 +139,10 @@ class Lane:
             action = heapq.heappop(self._due)[2]
             try:
                 action()
-            except DeviceLostError as error:
+            except Exception as error:
+                # Nothing can be known of the work now. With the device lost, it calls no driver.
                 self.device.lose(error)
+                action()
 
     def abandon(self) -> None:
         """After the loss of the device, lets everything that waits here find that out."""

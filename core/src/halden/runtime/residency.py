@@ -152,12 +152,7 @@ class Residency:
         """Where each missing byte comes from. None is the initial contents."""
         offers: list[tuple[Replica | None, Ranges]] = [(None, self.unwritten)]
         others = [replica for replica in self.kept.values() if replica.storage.device is not device]
-        others.sort(
-            key=lambda r: (
-                bool(r.storage.device.lost),
-                r.storage.device.driver is not device.driver,
-            )
-        )
+        others.sort(key=lambda other: _distance(other.storage.device, device))
         offers += [(replica, replica.valid) for replica in others]
         pieces = []
         for source, valid in offers:
@@ -183,6 +178,10 @@ def _evict_spares(device: DeviceState) -> None:
     with LOCK:
         for residency in list(_residencies):
             residency.evict_if_spare(device)
+
+
+def _distance(source: DeviceState, device: DeviceState) -> tuple[bool, bool]:
+    return source.lost is not None, source.driver is not device.driver
 
 
 def _initialise(

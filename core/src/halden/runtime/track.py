@@ -71,7 +71,7 @@ class Track:
         self.fast = 0
         first = self.active_failure()
         if first is not None and failure is not first:
-            if failure.source is None:
+            if failure.source is None and failure.error is not first.error:
                 failure.source = first
                 forget(failure)
             return  # The backlog is doomed already.
