@@ -451,6 +451,19 @@ def test_a_launch_that_the_fast_path_declines_runs_once(rig):
     assert y.tolist() == [4] * 4
 
 
+@pytest.mark.parametrize("n", [5, 9000])
+def test_a_bound_launch_follows_its_stream_and_status_block(rig, n):
+    y, blocks = rig.array(np.zeros(n - 1, "i")), [rig.status_block() for _ in range(2)]
+    launch = rig.kernel.bound_launcher(words(blocks[0], y, y, 1, over=n)[1:])
+    other = rig.device.create_stream("high")
+    for stream, block in [(rig.stream, blocks[0]), (rig.stream, blocks[1]), (other, blocks[1])]:
+        launch(stream, at(block))
+        assert rig.vendor.work[stream.handle]
+        rig.vendor.finish()
+        assert block[status.WORK_ITEM] == n - 1
+    assert (y == 13).all()
+
+
 def every_command(rig, block, memory, amount):
     """A chain in which each kind of command depends on those before."""
     a, b = rig.array(np.zeros(2000, "i"), memory), rig.array(np.zeros(2000, "i"), memory)

@@ -201,6 +201,41 @@ def test_no_command_waits_for_a_kernel_that_is_waiting_for_the_host(gpu, compile
     stream.close()
 
 
+def test_host_calls_are_answered_while_the_driver_holds_up_launches(gpu, run_child):
+    """Loading a module stops other threads' launches until running kernels have finished."""
+    run_child(
+        f"""
+        import threading
+        import halden as hal
+
+        def echo(value):
+            return value
+
+        @hal.kernel
+        def ask(count):
+            count[0] += hal.hostcall(echo, 1, returns="int32")
+
+        device, stop = hal.device("cuda"), threading.Event()
+        image = device.backend.compile({AXPY!r}, ())
+
+        def load():
+            while not stop.wait(0.001):
+                device.load(image)
+
+        thread = threading.Thread(target=load)
+        thread.start()
+        with hal.use(device):
+            count = hal.zeros(1, "int32")
+            for _ in range(100):
+                ask(count, over=1)
+            assert count.numpy() == 100
+        stop.set()
+        thread.join()
+    """,
+        timeout=20,
+    )
+
+
 def test_trim_gives_memory_back_to_the_driver(gpu):
     from cuda.bindings import driver as cu
 

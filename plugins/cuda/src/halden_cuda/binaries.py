@@ -34,7 +34,7 @@ def inspect(data: bytes, gpu: Target) -> dict[str, Hint]:
     if len(data) > MAX_BYTES:
         raise InvalidExecutableError(f"the binary has {len(data)} bytes; the limit is {MAX_BYTES}")
     if data.startswith(_ELF_MAGIC):
-        target, hints = _cubin(memoryview(data))
+        target, hints, _ = _cubin(memoryview(data))
     elif data.startswith(_FATBIN_MAGIC):
         return _fatbin(memoryview(data), gpu)
     elif _PTX_START.match(data):
@@ -46,6 +46,11 @@ def inspect(data: bytes, gpu: Target) -> dict[str, Hint]:
     if not target.fitness(gpu):
         raise _wrong_architecture([target], gpu)
     return hints
+
+
+def registers(image: bytes) -> int | None:
+    """The most registers that a function of a cubin uses. PTX has no such figure."""
+    return _cubin(memoryview(image)).registers if image.startswith(_ELF_MAGIC) else None
 
 
 def _wrong_architecture(targets: list[Target], gpu: Target) -> InvalidExecutableError:
@@ -124,6 +129,8 @@ _INFO_IS_SECTION = 0x40
 _FIRST_RESERVED_SECTION = 0xFF00
 #: Records of a kernel's ".nv.info" section. Only those of the sized format have a payload.
 _SIZED_FORMAT, _MAX_THREADS, _REQUIRED_THREADS, _PARAMETER = 4, 0x05, 0x10, 0x17
+#: A record of the module's own ".nv.info" section, one for each function.
+_REGISTER_COUNT = 0x2F
 _KERNEL_INFO = b".nv.info."
 
 
@@ -140,7 +147,13 @@ class _Section(NamedTuple):
     entry_size: int
 
 
-def _cubin(data: memoryview) -> tuple[Target, dict[str, Hint]]:
+class _Cubin(NamedTuple):
+    target: Target
+    hints: dict[str, Hint]
+    registers: int
+
+
+def _cubin(data: memoryview) -> _Cubin:
     header = _unpack("<4s5B7xHHI3QI6H", data, 0, "the ELF header")
     magic, width, order, _, _, abi, _, machine, _, _, segments_at, sections_at, flags = header[:13]
     _, segment_size, segment_count, section_size, section_count, names_index = header[13:]
@@ -167,11 +180,15 @@ def _cubin(data: memoryview) -> tuple[Target, dict[str, Hint]]:
     _require(names_index < section_count, "the section of names is missing")
     _require(sections[names_index].kind == _STRTAB, "the section of names has the wrong type")
     names = bytes(contents[names_index])
-    hints, unread = {}, len(names)
+    hints, unread, counts = {}, len(names), [0]
     for section, content in zip(sections, contents, strict=True):
         _require(section.name < len(names), "a section's name is out of range")
         if section.kind == _NV_INFO:
-            hint = _kernel_info(content)
+            records = list(_records(content))
+            counts += [
+                _unpack("<4xI", r, 0, "a count")[0] for k, r in records if k == _REGISTER_COUNT
+            ]
+            hint = _hint(records)
             if names.startswith(_KERNEL_INFO, section.name):
                 start = section.name + len(_KERNEL_INFO)
                 name = names[start : names.index(0, start)]
@@ -179,7 +196,7 @@ def _cubin(data: memoryview) -> tuple[Target, dict[str, Hint]]:
                 _require(unread >= 0, "the names of kernels overlap")
                 hints[name.decode(errors="replace")] = hint
     # CUDA 13 moved the architecture from the first byte of the flags to the second.
-    return Target(flags >> (8 if abi >= 8 else 0) & 0xFF), hints
+    return _Cubin(Target(flags >> (8 if abi >= 8 else 0) & 0xFF), hints, max(counts))
 
 
 def _check_section(section: _Section, content: memoryview, sections: list[_Section]) -> None:
@@ -204,16 +221,20 @@ def _check_section(section: _Section, content: memoryview, sections: list[_Secti
             _require(offset < sections[section.info].size, "a relocation is out of range")
 
 
-def _kernel_info(records: memoryview) -> Hint:
-    hint, position = Hint(), 0
+def _records(records: memoryview) -> Iterator[tuple[int, memoryview]]:
+    position = 0
     while position < len(records):
         form, attribute, size = _unpack("<BBH", records, position, "a kernel's attribute")
         position += 4
         _require(1 <= form <= _SIZED_FORMAT, "a kernel's attribute has an unknown format")
-        if form != _SIZED_FORMAT:
-            continue
-        payload = _span(records, position, size, "a kernel's attribute")
-        position += size
+        if form == _SIZED_FORMAT:
+            yield attribute, _span(records, position, size, "a kernel's attribute")
+            position += size
+
+
+def _hint(records: list[tuple[int, memoryview]]) -> Hint:
+    hint = Hint()
+    for attribute, payload in records:
         if attribute in (_MAX_THREADS, _REQUIRED_THREADS):
             x, y, z = _unpack("<3I", payload, 0, "a group size")
             hint = attrs.evolve(hint, group_size=(x, y, z), exact=attribute == _REQUIRED_THREADS)
@@ -245,7 +266,7 @@ def _fatbin(data: memoryview, gpu: Target) -> dict[str, Hint]:
         _require(packed <= size and unpacked <= MAX_BYTES, "an image has the wrong size")
         rest = rest[start + size :]
         if kind == _FATBIN_CUBIN:
-            images.append((Target(architecture), {} if packed else _cubin(image)[1]))
+            images.append((Target(architecture), {} if packed else _cubin(image).hints))
         elif kind == _FATBIN_PTX:
             images.append((Target(architecture, ptx=True), {} if packed else _ptx(bytes(image))[1]))
     if not any(target.fitness(gpu) for target, _ in images):

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
+import attrs
+
 from halden.backend import codegen, ir
 from halden.backend.streams import generate
+from halden_cuda import binaries, nvrtc
+from halden_cuda.target import Target
 
 #: These limits are the same on every GPU that NVRTC compiles for.
 GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535))
 
+#: With this many registers a thread, every GPU keeps as many threads running as it can hold.
+_FREE_REGISTERS = 32
+_REGISTER_STEP = 8
+
 # cuda_fp16.h is not in NVRTC's wheel.
 _PRELUDE = """
+#ifdef REGISTERS
+#define BOUNDS(items) __maxnreg__(REGISTERS)
+#else
+#define BOUNDS(items) __launch_bounds__(items)
+#endif
+
 static __device__ __forceinline__ f32 half_to_float(u16 bits) {
     f32 value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -31,6 +45,7 @@ DIALECT = codegen.Dialect(
     half_to_float="half_to_float({bits})",
     float_to_half="float_to_half({value})",
     global_pointer="__cvta_global_to_generic({address})",
+    entry='extern "C" __global__ void BOUNDS({items})',
     prelude=_PRELUDE,
 )
 
@@ -38,3 +53,23 @@ DIALECT = codegen.Dialect(
 def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
     # NVRTC has the whole math library built in, and its errors are within halden's bounds.
     return generate(kernel, GRID, DIALECT, ir.LIBRARY_MATH)
+
+
+def register_options(kernel: ir.Kernel, target: Target) -> list[str]:
+    """Holds a kernel to the registers that it would use if it had no checks.
+
+    The code that checks and reports hardly ever runs, but its registers are set aside for every
+    thread, so fewer threads run at once. Under this limit it is that code which spills.
+    """
+    if not codegen.walk.contains(kernel.body, ir.Check):
+        return []
+    source, _ = generate_cuda(attrs.evolve(kernel, body=_without_checks(kernel.body)))
+    needed = binaries.registers(nvrtc.load().compile(source, target, kernel=kernel.info))
+    if needed is None:
+        return []
+    return [f"-DREGISTERS={min(max(needed + -needed % _REGISTER_STEP, _FREE_REGISTERS), 255)}"]
+
+
+def _without_checks(block: ir.Block) -> ir.Block:
+    kept = (statement for statement in block if not isinstance(statement, ir.Check))
+    return tuple(codegen.walk.map_blocks(statement, _without_checks) for statement in kept)

@@ -58,11 +58,12 @@ class CudaDriver(DeviceFactory):
         return CudaDevice(info)
 
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
-        from halden_cuda.dialect import generate_cuda
+        from halden_cuda.dialect import generate_cuda, register_options
 
         parsed = Target.parse(target)
         source, notes = generate_cuda(kernel)
-        return Binary(nvrtc.load().compile(source, parsed, kernel=kernel.info), notes)
+        options = register_options(kernel, parsed)
+        return Binary(nvrtc.load().compile(source, parsed, options, kernel.info), notes)
 
     def source(self, kernel: ir.Kernel, target: str) -> str:
         from halden_cuda.dialect import generate_cuda

@@ -1,0 +1,138 @@
+"""The real NVRTC compiles what halden generates. No GPU is needed."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import halden as hal
+from halden.backend import ArrayType, Type, codegen
+from halden.backend.streams import transfers
+from halden.compiler import frontend
+from halden.compiler.signature import Signature
+from halden_cuda import binaries, dialect
+from halden_cuda.driver import CudaDriver
+from halden_cuda.target import Target
+
+EXAMPLE_TESTS = Path(__file__).parents[1] / "test_examples.py"
+ENTRIES = {codegen.VALUE_ENTRY, codegen.TABLE_ENTRY}
+#: Runs pytest, and has NVRTC compile each kernel that the CPU backend is given.
+SHADOW = """
+import sys
+
+import pytest
+
+from halden.backend import codegen
+from halden.runtime import registry
+from halden_cuda import dialect, nvrtc
+from halden_cuda.target import Target
+
+cpu = registry.find("cpu").require()
+compile_for_cpu, sources = cpu.compile, set()
+
+def compile_for_both(kernel, target):
+    if kernel.info.shared_bytes < 48 << 10:
+        grid = codegen.to_grid(kernel, dialect.GRID, codegen.ir.LIBRARY_MATH)
+        source = codegen.emit_cpp(grid, dialect.DIALECT, [codegen.VALUE_ENTRY])
+        if source not in sources:
+            nvrtc.load().compile(source, Target(90), ["--Ofast-compile=max"], kernel.info)
+            sources.add(source)
+    return compile_for_cpu(kernel, target)
+
+cpu.compile = compile_for_both
+code = pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]])
+print(len(sources))
+sys.exit(code)
+"""
+
+
+def multiply_tiles(c, a, b):
+    row, column = hal.global_id()
+    i, j = hal.local_id(0), hal.local_id(1)
+    left, right = hal.shared((16, 16), np.float32), hal.shared((16, 16), np.float32)
+    total = np.float32(0)
+    for start in range(0, a.shape[1], 16):
+        left[i, j], right[i, j] = a[row, start + j], b[start + i, column]
+        hal.barrier()
+        for k in range(16):
+            total += left[i, k] * right[k, j]
+        hal.barrier()
+    c[row, column] = total
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    frontend.capture(multiply_tiles)
+    signature = Signature((ArrayType(Type.F32, 2),) * 3, 2, (16, 16))
+    return frontend.translate(multiply_tiles, signature).kernel
+
+
+@pytest.fixture
+def shadow(compiler, require_driver, run_child):
+    require_driver("cpu")
+
+    def shadow(*arguments):
+        child = run_child(SHADOW, *arguments, env={"HALDEN_CACHE_SIZE": 0}, timeout=280)
+        return int(child.stdout.split()[-1])
+
+    return shadow
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("part", ["arithmetic", "indexing", "groups", "errors", "messages", "math"])
+def test_the_conformance_kernels_compile(shadow, part):
+    suite = Path(hal.__file__).parent / "testing" / "conformance"
+    (path,) = suite.glob(f"test_*{part}.py")
+    assert shadow(path, "-c", suite / "pytest.ini", "--device=cpu") >= 4
+
+
+def test_the_examples_compile(shadow):
+    assert shadow(EXAMPLE_TESTS, "-k", "cpu") >= 7
+
+
+def test_the_oldest_and_newest_gpus_get_machine_code(compiler, kernel):
+    for architecture in (min(compiler.architectures), max(compiler.architectures)):
+        code = CudaDriver().compile(kernel, f"sm_{architecture}").code
+        assert code.startswith(b"\x7fELF")
+        assert set(binaries.inspect(code, Target(architecture))) == ENTRIES
+
+
+def test_a_gpu_newer_than_the_compiler_gets_ptx(compiler, kernel):
+    code = CudaDriver().compile(kernel, "sm_990").code
+    assert f".target sm_{max(compiler.architectures)}\n".encode() in code
+    assert set(binaries.inspect(code, Target(990))) == ENTRIES
+
+
+def test_a_gpu_older_than_the_compiler_is_refused(compiler, kernel):
+    with pytest.raises(hal.UnsupportedError, match="oldest target is sm_"):
+        CudaDriver().compile(kernel, "sm_35")
+
+
+def test_checks_cost_no_registers(compiler, kernel):
+    unlimited = compiler.compile(dialect.generate_cuda(kernel)[0], Target(90), kernel=kernel.info)
+    limited = CudaDriver().compile(kernel, "sm_90").code
+    assert binaries.registers(limited) <= 32 < binaries.registers(unlimited)
+
+
+def test_updates_read_their_bytes_in_place(compiler):
+    options = ["-DIN_PLACE=__grid_constant__"]
+    assert b".local" not in compiler.compile(transfers.SOURCE, Target(75, ptx=True), options)
+
+
+def test_an_error_carries_the_log(compiler):
+    with pytest.raises(hal.CompileError, match='"nonsense" is undefined') as raised:
+        compiler.compile("\n__global__ void k() { nonsense; }", Target(90))
+    assert "source.cu(2)" in raised.value.log
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [("", ["--nonsense"], "nonsense"), ("int a;\0", [], "NUL"), ("", ["-dlto"], "neither")],
+)
+def test_bad_source_and_options_are_refused(compiler, source, options, message):
+    with pytest.raises(hal.CompileError, match=message):
+        compiler.compile(source, Target(90), options)
+
+
+def test_options_can_choose_the_architecture(compiler):
+    assert b".target sm_80" in compiler.compile("", Target(90), ["-arch=compute_80"])
