@@ -148,14 +148,14 @@ class Driver(backend.DeviceFactory):
         # Load vendor libraries here, and raise backend.DriverUnavailableError with the cure.
         limits = backend.Limits(
             memory=1 << 30,
-            max_allocation=256 << 20,
+            max_allocation=64 << 20,  # From 128 MiB, the suite launches millions of items.
             max_group_items=256,
             max_group_size=(256, 256, 64),
             max_grid=(65535, 65535, 65535),
             shared_memory=16 << 10,
             subgroup_size=8,
             compute_units=1,
-            max_binding=256 << 20,
+            max_binding=64 << 20,
             binding_alignment=1,
         )
         info = backend.DeviceInfo(
