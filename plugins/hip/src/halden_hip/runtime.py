@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ _ERROR_TYPES: dict[str, type[HalError]] = {
 
 class Runtime:
     def __init__(self) -> None:
+        loaded_here = not _is_loaded("libamdhip64.so.6")
         # Version 5 is looked for only so that it can be refused by name.
         self.library = rocm.find("the HIP runtime", "amdhip64", (7, 6, 5))
         number = ctypes.c_int()
@@ -51,6 +53,9 @@ class Runtime:
                 "and point ROCM_PATH at it"
             )
         self.hip = rocm.bindings("hip", self.library)
+        off_main_thread = threading.current_thread() is not threading.main_thread()
+        if self.version[0] == 6 and loaded_here and off_main_thread:
+            _skip_teardown()
 
     def describe(self) -> str:
         return f"{self.version[0]}.{self.version[1]} at {self.library.path}"
@@ -91,6 +96,27 @@ class Runtime:
 def load() -> Runtime:
     """A failure is not remembered, so a runtime that is installed later is found."""
     return Runtime()
+
+
+def _is_loaded(name: str) -> bool:
+    try:
+        ctypes.CDLL(name, mode=getattr(os, "RTLD_NOLOAD", 0))
+    except OSError:
+        return False
+    return True
+
+
+def _skip_teardown() -> None:
+    """Makes C's `exit` flush its files and end the process just before HIP's destructors.
+
+    HIP 6.3.3 frees the exiting thread's record twice, and crashes, if that thread has called HIP
+    but another one loaded it. Python has finished by then. The exit handlers that are skipped
+    are those that the crash would cut off, and the exit code is kept.
+    """
+    libc = ctypes.CDLL(None)
+    # The last to be registered runs first, and `on_exit` passes its handler the exit code.
+    libc.on_exit(libc["_exit"], None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def _no_gpu_cure() -> str:

@@ -1,6 +1,7 @@
 // Memory pools. Device memory is host memory, made unforgiving: a new block is full of junk and
 // ends at a guard page, and a freed block is poisoned, so that any use of it ends the process.
 
+#include <execinfo.h>
 #include <signal.h>
 #include <sys/mman.h>
 
@@ -80,6 +81,8 @@ void explain_fault(int, siginfo_t* fault, void*) {
   if (size_t(static_cast<char*>(fault->si_addr) - memory.arena) < kArenaBytes) {
     fputs("HIP rig: memory was used after it was freed, or past its end\n", stderr);
   }
+  void* frames[32];
+  backtrace_symbols_fd(frames, backtrace(frames, std::size(frames)), STDERR_FILENO);
   // Returning repeats the fault, now for whoever handled it before.
   sigaction(SIGSEGV, &memory.outer_handler, nullptr);
 }
