@@ -75,7 +75,8 @@ def _in_child() -> None:
         )
         forget(device.lost)
         for lane in device.lanes:
-            lane.fence = 0
+            for track in lane.reporting:
+                track.fast = 0
 
 
 def install() -> None:
