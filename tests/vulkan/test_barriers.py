@@ -11,14 +11,19 @@ from halden_vulkan.barriers import MAX_SPANS, Accesses, waves
 from halden_vulkan.kernel import span_finder
 
 
-def barriers_before(commands):
-    accesses, placed = Accesses(), []
-    for index, spans in enumerate(commands):
-        if accesses.conflict(spans):
-            placed.append(index)
-            accesses.clear()
-        accesses.add(spans)
+def place(commands, kernels):
+    """The kind of barrier before each command that has one."""
+    accesses, placed = Accesses(), {}
+    for index, (spans, kernel) in enumerate(zip(commands, kernels, strict=True)):
+        if barrier := accesses.barrier_before(spans, kernel):
+            placed[index] = barrier
+            accesses.passed(barrier)
+        accesses.add(spans, kernel)
     return placed
+
+
+def barriers_before(commands):
+    return list(place(commands, [True] * len(commands)))
 
 
 def conflicts(first, second):
@@ -63,6 +68,33 @@ def test_every_conflict_has_a_barrier_and_every_barrier_a_conflict(seed):
         assert not any(conflicts(a, b) for a, b in itertools.combinations(run, 2))
         if end < len(commands) and sum(map(len, run)) <= MAX_SPANS:
             assert any(conflicts(each, commands[end]) for each in run)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_conflict_with_a_transfer_has_a_full_barrier(seed):
+    rng = random.Random(seed)
+    commands = random_commands(rng)
+    kernels = [rng.random() < 0.8 for _ in commands]
+    placed = place(commands, kernels)
+    for first, second in itertools.combinations(range(len(commands)), 2):
+        if conflicts(commands[first], commands[second]):
+            enough = {"full", "kernels"} if kernels[first] and kernels[second] else {"full"}
+            assert enough & {placed.get(index) for index in range(first + 1, second + 1)}
+
+
+def test_a_chain_of_kernels_has_the_cheaper_barriers():
+    kernels = [False, True, True, True, False]
+    placed = place([[(0, 8, True)]] * 5, kernels)
+    assert placed == {1: "full", 2: "kernels", 3: "kernels", 4: "full"}
+
+
+def test_separating_needs_one_barrier_whatever_is_touched():
+    accesses = Accesses()
+    accesses.add((), kernel=False)
+    accesses.separate()
+    assert accesses.barrier_before((), kernel=True) == "full"
+    accesses.passed("full")
+    assert accesses.barrier_before((), kernel=True) is None
 
 
 def test_endless_independent_commands_are_not_remembered_forever():

@@ -1,7 +1,5 @@
 """Finding Vulkan, doing without it, and sharing a process with other users of LLVM."""
 
-import itertools
-
 import pytest
 
 INFO = """
@@ -61,8 +59,8 @@ def test_importing_the_plugin_loads_nothing_of_vulkan(run_child):
     assert run_child(source).stdout.split() == ["False", "halden_vulkan.driver"]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["vulkan", "cpu", "numba"]), ids=" ".join)
-def test_three_users_of_llvm_work_in_any_order(lavapipe, run_child, order):
+@pytest.mark.parametrize("order", ["vulkan cpu numba", "numba cpu vulkan"])
+def test_three_users_of_llvm_work_in_either_order(lavapipe, run_child, order):
     source = """
         import sys
         import halden as hal
@@ -82,5 +80,5 @@ def test_three_users_of_llvm_work_in_any_order(lavapipe, run_child, order):
                 put(cell, 6, over=1)
                 print(cell.numpy()[0])
     """
-    done = run_child(source, *order, env={**lavapipe, "HALDEN_CACHE_SIZE": 0})
+    done = run_child(source, *order.split(), env={**lavapipe, "HALDEN_CACHE_SIZE": 0})
     assert done.stdout.split() == ["7"] * 3

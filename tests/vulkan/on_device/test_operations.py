@@ -209,3 +209,19 @@ def test_integer_arithmetic_wraps(apply, kind):
     expected = [*(f(a, b) for f in binary.values()), *unary.values(), a << count, a >> count]
     for actual, truth in zip(apply(write, a, b, count), expected, strict=True):
         assert_same(actual, truth, a, b)
+
+
+@pytest.mark.parametrize("kind", [Type.I32, Type.U32], ids=str)
+def test_widened_integers_compare_with_constants(apply, kind):
+    """Drivers narrow such comparisons again, and lavapipe 22 gets that wrong."""
+    a = samples(kind, 0)[:1000]
+    cases = [(Type.I64, value) for value in (0, -7, 2**32 - 2, -(2**32))] + [(Type.U64, 2**31)]
+
+    def write(x):
+        pairs = [(ir.Cast(x, wide), ir.Const(value, wide)) for wide, value in cases]
+        return [ir.Compare(op, *pair) for pair in pairs for op in ("lt", "gt")]
+
+    widened = [(a.astype(wide.dtype), value) for wide, value in cases]
+    expected = [test(*pair) for pair in widened for test in (np.less, np.greater)]
+    for actual, truth in zip(apply(write, a), expected, strict=True):
+        assert_same(actual, truth, a)

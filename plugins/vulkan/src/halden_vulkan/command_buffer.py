@@ -46,8 +46,8 @@ class NativeCommandBuffer(CommandBuffer):
                 for index in wave
                 if recording.rebindable[index] and isinstance(recording.commands[index], Dispatch)
             ]
-            if len(late) < len(wave) and self._open is not None:
-                self._open.barrier()
+            if self._open is not None:
+                self._open.separate()
             for index in sorted(set(wave).difference(late)):
                 self._encode(self._open or self._begin(), index)
             if late:
@@ -77,6 +77,7 @@ class NativeCommandBuffer(CommandBuffer):
                 if not rebindable and kernel.direct is not None:
                     # The table's first word holds the status block's address, as its route does.
                     packed = kernel.pack(self._table.address, *command.words[1:])
+                    encoder.touch((), kernel=True)
                     for extra, grid in kernel.pieces(command.shape):
                         encoder.run(kernel.direct, extra + packed, grid)
                     return
@@ -89,7 +90,7 @@ class NativeCommandBuffer(CommandBuffer):
                 transfers.copy(encoder, InTable(words), InTable(words + 8), command.nbytes)
             case Update() if rebindable:
                 staged, nbytes = encoder.stage(command.data), len(command.data)
-                encoder.touch(((staged, staged + nbytes, False),))
+                encoder.touch(((staged, staged + nbytes, False),), kernel=True)
                 transfers.copy(encoder, InTable(words), staged, nbytes)
             case _:
                 encoder.encode(command)

@@ -84,7 +84,7 @@ class Encoder:
         api = self._api
         api.vkResetCommandPool(api.handle, self._pool, 0)
         self._descriptors.reset()
-        self._accesses.clear()
+        self._accesses.passed("full")
         self._bound = None
         api.vkBeginCommandBuffer(self.handle, _REUSABLE if reusable else _ONE_TIME)
 
@@ -94,19 +94,22 @@ class Encoder:
         api.vkDestroyQueryPool(api.handle, self._query, None)
         self._descriptors.close()
 
-    def barrier(self) -> None:
-        self._pipeline_barrier(self.handle, *_BETWEEN_COMMANDS)
-        self._accesses.clear()
+    def separate(self) -> None:
+        """Puts all later commands after all earlier ones."""
+        self._accesses.separate()
 
     def closing_barrier(self) -> None:
         """Must come last before the command buffer is ended. Repeating it does no harm."""
         self._pipeline_barrier(self.handle, *_AT_END)
 
-    def touch(self, spans: Sequence[Span]) -> None:
+    def touch(self, spans: Sequence[Span], kernel: bool = False) -> None:
         """Orders the next command, which touches `spans`, after those that it conflicts with."""
-        if self._accesses.conflict(spans):
-            self.barrier()
-        self._accesses.add(spans)
+        accesses = self._accesses
+        if barrier := accesses.barrier_before(spans, kernel):
+            arguments = _BETWEEN_KERNELS if barrier == "kernels" else _BETWEEN_COMMANDS
+            self._pipeline_barrier(self.handle, *arguments)
+            accesses.passed(barrier)
+        accesses.add(spans, kernel)
 
     def encode(self, command: Command) -> None:
         match command:
@@ -150,7 +153,7 @@ class Encoder:
         """Vulkan's own command repeats one 32-bit word, between aligned ends."""
         eight = pattern * (8 // len(pattern))
         if eight[:4] != eight[4:]:
-            self.touch(((dst, dst + nbytes, True),))
+            self.touch(((dst, dst + nbytes, True),), kernel=True)
             self._device.transfers.fill(self, dst, nbytes, eight)
             return
         head = min(-dst % 4, nbytes)
@@ -166,7 +169,7 @@ class Encoder:
             self.update(dst + head + middle, eight[head : head + tail])
 
     def run(self, pipeline: Pipeline, constants: bytes, grid: Triple) -> None:
-        """Dispatches a pipeline that takes only push constants. The caller has placed barriers."""
+        """Dispatches a pipeline that takes only push constants. It follows a `touch`."""
         handle = self.handle
         if pipeline is not self._bound:
             self._bound = pipeline
@@ -178,7 +181,7 @@ class Encoder:
         packed, spans = kernel.pack(*words), kernel.spans(words)
         pieces = kernel.pieces(words[kernel.shape])
         if kernel.direct is not None:
-            self.touch(spans)
+            self.touch(spans, kernel=True)
             for extra, grid in pieces:
                 self.run(kernel.direct, extra + packed, grid)
             return
@@ -195,7 +198,7 @@ class Encoder:
             staged = self.stage(extra)
             spans = [*spans, (staged, staged + len(extra), False)]
             extra = struct.pack("=Q", staged)
-        self.touch(spans)
+        self.touch(spans, kernel=True)
         self.run(kernel.from_table(), extra + struct.pack("=Q", table), grid)
 
     def dispatch(self, command: Dispatch) -> None:
@@ -212,7 +215,7 @@ class Encoder:
         if isinstance(command.grid, int):
             spans.append((command.grid, command.grid + 12, False))
         sets = self._descriptors.write(layout, ranges)
-        self.touch(spans)
+        self.touch(spans, kernel=function.storage_only and not isinstance(command.grid, int))
 
         self._bound = pipeline
         self._bind(handle, _COMPUTE, pipeline.handle)

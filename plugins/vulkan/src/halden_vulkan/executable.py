@@ -61,6 +61,9 @@ class VulkanFunction(Function):
         self.pipeline = pipeline
         #: One for each binding of the pipeline's layout.
         self.slots = slots
+        self.storage_only = all(
+            each.type == vk.DESCRIPTOR_TYPE_STORAGE_BUFFER for each in pipeline.layout.bindings
+        )
 
 
 class VulkanExecutable(Executable):

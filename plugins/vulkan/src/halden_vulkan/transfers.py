@@ -32,7 +32,7 @@ class InTable:
 
 
 class Transfers:
-    """The caller places the barriers. The kernel is built when it is first needed."""
+    """The caller declares the spans that it knows. The kernel is built when it is first needed."""
 
     def __init__(self, pipelines: Pipelines, target: Target) -> None:
         self._pipelines = pipelines
@@ -60,4 +60,5 @@ class Transfers:
         pieces = -(-nbytes // PIECE_BYTES) + 1
         groups = -(-pieces // GROUP_ITEMS)
         grid = min(groups, ROW_GROUPS), -(-groups // ROW_GROUPS), 1
+        encoder.touch((), kernel=True)
         encoder.run(self._pipeline, struct.pack("=4Q", dst, src, nbytes, mode), grid)
