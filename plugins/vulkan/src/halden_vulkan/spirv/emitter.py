@@ -24,8 +24,7 @@ def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
         codegen.GridTarget(
             max_grid=(2**31 - 1 if target.grid31 else 65535, 65535, 65535),
             group_items=256 if target.group256 else 128,
-            # On a CPU, coarsening would only lengthen the code and the loops.
-            item_bytes=0 if target.software else 16,
+            item_bytes=16 if _gains_from_coarsening(kernel, target) else 0,
         ),
     )
     emitter = _Emitter(grid, target)
@@ -42,6 +41,14 @@ def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
         "modes_at": module.modes_at,
     }
     return Binary(code, notes)
+
+
+def _gains_from_coarsening(kernel: ir.Kernel, target: Target) -> bool:
+    """On a CPU, or where each store is a loop, it would only lengthen the code."""
+    sizes = {s.memory.type.size for s in walk.statements(kernel.body) if isinstance(s, ir.Store)}
+    return (
+        not target.software and (target.int8 or 1 not in sizes) and (target.int16 or 2 not in sizes)
+    )
 
 
 def _variables_in_memory(kernel: ir.Kernel) -> set[ir.Var]:
