@@ -68,9 +68,12 @@ from halden.runtime.creation import array, empty, full, zeros
 from halden.runtime.current import queue, synchronize, use
 from halden.runtime.device import Device, device, devices, drivers
 from halden.runtime.executable import Executable, Function
+from halden.runtime.interop.importing import from_dlpack
 from halden.runtime.kernel import Kernel, kernel
 from halden.runtime.queue import Queue, Timer
 from halden.runtime.semaphore import Semaphore, wait_all, wait_any
+from halden.runtime.tracing import trace as _tracing
+from halden.runtime.tracing.trace import Trace, trace
 
 __all__ = [
     "AllocationScope",
@@ -104,6 +107,7 @@ __all__ = [
     "Queue",
     "Semaphore",
     "Timer",
+    "Trace",
     "UnsupportedError",
     "array",
     "atomic_add",
@@ -120,6 +124,7 @@ __all__ = [
     "devices",
     "drivers",
     "empty",
+    "from_dlpack",
     "full",
     "global_id",
     "group_count",
@@ -139,6 +144,7 @@ __all__ = [
     "subgroup_shuffle",
     "subgroup_size",
     "synchronize",
+    "trace",
     "use",
     "wait_all",
     "wait_any",
@@ -146,3 +152,4 @@ __all__ = [
 ]
 
 _lifecycle.install()
+_tracing.install()

@@ -22,6 +22,7 @@ from halden.runtime.plan import Plan
 from halden.runtime.slots import Recorder, SlotStorage, check_binding
 from halden.runtime.step import HostStep, Operand, Step
 from halden.runtime.storage import Mode, Storage, Use, View, overlap
+from halden.runtime.tracing.events import describe_recording
 from halden.runtime.track import Track
 from halden.runtime.work import DeviceWork
 
@@ -213,7 +214,7 @@ class _Segment:
     def __init__(self, device: DeviceState, steps: list[Step]) -> None:
         self._device = device
         self._plan = Plan(device, steps)
-        self._label = f"submit {len(steps)} commands"
+        self._label = describe_recording([step.command for step in steps])
         self._footprint = _footprint(steps)
         #: One of each distinct step that is valid only for some bindings.
         self._delicate = {_identity(step): step for step in steps if _is_delicate(step)}.values()

@@ -25,7 +25,6 @@ from halden.runtime.track import Track, backlogged
 
 if TYPE_CHECKING:
     from halden.runtime.device import Device
-    from halden.runtime.tracer import Tracer
 
 _MEMORY_KINDS: tuple[MemoryKind, ...] = ("device", "pinned", "mapped")
 
@@ -33,8 +32,6 @@ _MEMORY_KINDS: tuple[MemoryKind, ...] = ("device", "pinned", "mapped")
 class DeviceState:
     #: Every device that this process, or the one that it was forked from, has opened.
     opened: ClassVar[list[DeviceState]] = []
-    #: The trace that is being recorded, of all devices.
-    tracer: ClassVar[Tracer | None] = None
     public: Device
 
     def __init__(
@@ -136,7 +133,7 @@ class DeviceState:
                 track.fail(self.lost.derive())
 
     def after_last_use(
-        self, owner: object, cleanup: Callable[[], None], ledger: Ledger | None = None
+        self, owner: object, cleanup: Callable[[], object], ledger: Ledger | None = None
     ) -> None:
         """Runs `cleanup` on our thread once `owner` is unreachable and the device is done with it.
 
@@ -152,7 +149,7 @@ class _Epitaph(weakref.ref[Any]):
 
     __slots__ = ("cleanup", "device", "ledger")
     device: DeviceState
-    cleanup: Callable[[], None]
+    cleanup: Callable[[], object]
     ledger: Ledger | None
     __hash__ = object.__hash__
 

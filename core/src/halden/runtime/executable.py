@@ -13,7 +13,7 @@ import numpy as np
 from halden import backend
 from halden.errors import InvalidExecutableError
 from halden.records import Export, Feature, Triple
-from halden.runtime import moves, scheduler, sizes, transfer
+from halden.runtime import moves, scheduler, sizes, tracer, transfer
 from halden.runtime.layout import check_shape
 from halden.runtime.operation import Operation
 from halden.runtime.step import Operand, Step
@@ -90,7 +90,8 @@ def load(
     checked = _check_exports(exports)
     data = read_binary(binary)
     device.require(Feature.EXECUTABLES, "loading precompiled code")
-    native: backend.Executable = device.call(device.native.load, data, checked)
+    with tracer.on_host("compile", "load executable", device=device.uri):
+        native: backend.Executable = device.call(device.native.load, data, checked)
     module = _Module()
     device.after_last_use(module, native.close)
     return Executable({name: Function(device, f, module) for name, f in native.functions.items()})
@@ -104,7 +105,9 @@ def compile_source(
     if isinstance(options, str) or not all(isinstance(option, str) for option in options):
         raise TypeError(f"options must be a list of strings, not {options!r}")
     device.require(Feature.SOURCE, "compiling source text")
-    return load(device, device.call(device.native.compile, source, tuple(options)), exports)
+    with tracer.on_host("compile", "compile source", device=device.uri):
+        binary = device.call(device.native.compile, source, tuple(options))
+    return load(device, binary, exports)
 
 
 def dispatch(

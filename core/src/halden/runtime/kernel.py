@@ -14,10 +14,11 @@ from halden.compiler import frontend, interpreter, printer
 from halden.compiler.signature import Signature
 from halden.compiler.translation import Translation
 from halden.records import Feature
-from halden.runtime import arguments, current, hot_path, scheduler, transfer
+from halden.runtime import arguments, current, hot_path, scheduler, tracer, transfer
 from halden.runtime import array as arrays
 from halden.runtime import queue as queues
 from halden.runtime.host_arguments import HostArguments
+from halden.runtime.interop import borrowing, producers
 from halden.runtime.layout import dense
 from halden.runtime.step import Step
 from halden.runtime.storage import View
@@ -92,12 +93,19 @@ class Kernel:
         """A prepared call, which takes only an optional `queue`. It keeps its arguments alive."""
         values = self._values(args, named)
         shape, size = arguments.launch_shape(self.__name__, over, groups, group_size)
-        variant = self._variant(_track_of(queue).device, values, shape, size)
+        track = _track_of(queue)
         launch = {"over": shape} if size is None else {"groups": shape, "group_size": size}
 
         def general(queue: queues.Queue | None = queue) -> None:
             Kernel.__call__(self, *args, queue=queue, **launch, **named)
 
+        if any(isinstance(value, np.ndarray) or producers.is_foreign(value) for value in values):
+            # Their libraries may use or move them between calls, so each call borrows them anew.
+            with borrowing.on_queue(track, values, self._names) as borrowed:
+                hosts = HostArguments(track, borrowed, self._names)
+                self._steps(track.device, hosts.values, shape, size)
+            return general
+        variant = self._variant(track.device, values, shape, size)
         if _checked_steps(variant, values, shape) and _can_be_hot(variant):
             return hot_path.for_values(variant, values, shape, queue, general)
         return general
@@ -134,7 +142,8 @@ class Kernel:
             if size is not None:
                 device.require(Feature.GROUPS, "a launch with groups=")
                 check_group_size(device, self.__name__, size)
-            variant = self._variants[device, signature] = self._load(device, signature)
+            with tracer.on_host("compile", f"compile {self.__name__}", device=device.uri):
+                variant = self._variants[device, signature] = self._load(device, signature)
         return variant
 
     def _steps(
@@ -153,12 +162,13 @@ class Kernel:
         shape: tuple[int, ...],
         size: tuple[int, ...] | None,
     ) -> None:
-        hosts = HostArguments(track, values, self._names)
-        variant = self._variant(track.device, hosts.values, shape, size)
-        launch = transfer.run(track, _checked_steps(variant, hosts.values, shape))
-        if launch is not None:
-            scheduler.wait(launch, FOREVER)
-            hosts.bring_back(variant.info.parameters)
+        with borrowing.on_queue(track, values, self._names) as borrowed:
+            hosts = HostArguments(track, borrowed, self._names)
+            variant = self._variant(track.device, hosts.values, shape, size)
+            launch = transfer.run(track, _checked_steps(variant, hosts.values, shape))
+            if launch is not None and any(isinstance(value, np.ndarray) for value in borrowed):
+                scheduler.wait(launch, FOREVER)
+                hosts.bring_back(variant.info.parameters)
 
     def _make_hot(self, variant: Variant, values: Sequence[Any], plain_ints: bool) -> None:
         key = (variant, plain_ints, *(type(v) for v in values if not isinstance(v, View)))
@@ -204,14 +214,21 @@ class PythonKernel(Kernel):
     def interpret(self, /, *args: Any, **options: Any) -> None:
         """Runs a call as plain Python on the host, where a debugger can step through it."""
         values, shape, size = self._parse(args, options)
+        queue = options.get("queue") or current.queue()
+        track = _track_of(queue)
+        with current.use(queue), borrowing.on_queue(track, values, self._names) as borrowed:
+            self._interpret(borrowed, shape, size, track.device.info.limits.subgroup_size)
+
+    def _interpret(
+        self, values: list[Any], shape: tuple[int, ...], size: tuple[int, ...] | None, width: int
+    ) -> None:
         hosts = [value.numpy() if isinstance(value, arrays.Array) else value for value in values]
         before = [np.copy(host) for host in hosts]
         names = self._parameters.parameters
         bound = inspect.BoundArguments(self._parameters, dict(zip(names, hosts, strict=True)))
         function = functools.partial(self._function, **bound.kwargs)
-        width = _track_of(options.get("queue")).device.info.limits.subgroup_size if size else 1
         try:
-            interpreter.interpret(function, bound.args, shape, size, width)
+            interpreter.interpret(function, bound.args, shape, size, width if size else 1)
         finally:
             for value, host, old in zip(values, hosts, before, strict=True):
                 if isinstance(value, arrays.Array) and host.tobytes() != old.tobytes():
@@ -233,7 +250,8 @@ class PythonKernel(Kernel):
 
     def _translate_call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Translation:
         values, shape, size = self._parse(args, options)
-        stand_ins = [_stand_in(v) if isinstance(v, np.ndarray) else v for v in values]
+        with borrowing.on_queue(_track_of(options.get("queue")), values, self._names) as borrowed:
+            stand_ins = [_stand_in(v) if isinstance(v, np.ndarray) else v for v in borrowed]
         return self._translate(self._signature(stand_ins, shape, size))
 
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from halden.errors import OutOfMemoryError
-from halden.records import MemoryKind, MemoryStats
-from halden.runtime import scheduler
+from halden.records import Feature, MemoryKind, MemoryStats
+from halden.runtime import scheduler, tracer
 from halden.runtime.lane import Lane
 from halden.runtime.ledger import Lease
 from halden.runtime.process import LOCK, holds_lock, locked
+from halden.runtime.quarantine import Quarantine
 from halden.runtime.sizes import describe
 from halden.runtime.storage import Block, Hold, Storage, Ticket
 from halden.runtime.track import backlogged
@@ -58,6 +59,9 @@ class Pool:
         #: Spare blocks by size, then by the one lane that was still using them, oldest first.
         self._bins: dict[int, dict[Lane | None, deque[Block]]] = {}
         self._classes: dict[int, int] = {}
+        #: Its blocks count as spare. Without streams, a consumer is done when it drops an export.
+        self._quarantine = Quarantine(device, self._readmit)
+        self._has_streams = Feature.NATIVE_STREAMS in device.info.features
 
     def allocate(self, nbytes: int, lane: Lane | None) -> Storage:
         """With no lane, the block is one that no work uses."""
@@ -73,16 +77,28 @@ class Pool:
             block = self._reuse(size, lane, ticket)
         if block is None:
             block = self._obtain(nbytes, size, lane, ticket)
+        if tracer.active:
+            self.trace_size()
         return Storage(self._device, block, hold, nbytes)
+
+    def trace_size(self) -> None:
+        with LOCK:
+            if tracer.active and not self._device.lost:
+                self._collect()
+                tracer.active.pool_size(self._device, self._memory, self._live, self._spare)
 
     def stats(self) -> MemoryStats:
         with locked():
             self._collect()
             pending = sum(b.allocation.nbytes for b in self._spares() if not self._is_idle(b))
+            pending += sum(b.allocation.nbytes for b in self._quarantine.blocks)
             held = sum(b.allocation.nbytes for b in self._blocks if b.freed)
             return MemoryStats(self._live - held, self._spare - pending, pending + held, self._peak)
 
     def trim(self) -> None:
+        with locked():
+            self._collect()
+        self._quarantine.wait()
         self._give_back(0)
         self._device.call(self._device.allocator.trim)
 
@@ -117,11 +133,17 @@ class Pool:
                 spares = lanes.get(lane)
                 if spares is None:
                     spares = lanes[lane] = deque()
-                block.ticket, block.freed = None, False
+                home = self._quarantine.blocks if block.exported and self._has_streams else spares
+                block.ticket, block.freed, block.exported = None, False, False
                 self._live -= size
                 self._spare += size
-                spares.append(block)
+                home.append(block)
             released.popleft()
+
+    def _readmit(self, block: Block) -> None:
+        block.leases = []
+        lanes = self._bins.setdefault(block.allocation.nbytes, {})
+        lanes.setdefault(None, deque()).append(block)
 
     def _disown(self, block: Block) -> Lane | None:
         """Reduces the leases to what the next owner must follow. Gives the lane if just one."""
@@ -178,6 +200,7 @@ class Pool:
     def _obtain(self, nbytes: int, size: int, lane: Lane | None, ticket: Ticket) -> Block:
         if nbytes > self.limit:
             raise self._exhausted(nbytes, "that is more than the limit")
+        self._quarantine.start_sweep()
         allowance = max(_SPARE_BYTES, self._peak) if self._pooled else 0
         if self._spare > allowance:
             self._give_back(allowance // 2)
@@ -245,6 +268,7 @@ class Pool:
             self._device.check()
             self._collect()
             blocks = self._take_idle(keep)
+        self.trace_size()
         for block in blocks:
             self._device.call(self._device.allocator.free, block.allocation)
 
@@ -256,6 +280,7 @@ class Pool:
             busy = [item for block in self._spares() for item in block.busy().items()]
         for lane, serial in busy:
             lane.wait(serial, FOREVER, settle=False)
+        self._quarantine.wait()
 
     def _wait_for_ready_work(self) -> None:
         """Work on the host holds memory too. Held work is not waited for: it may never run."""

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from halden.records import Feature, Priority
-from halden.runtime import command_buffer, current, executable, moves, output, scheduler, transfer
+from halden.runtime import (
+    command_buffer,
+    current,
+    executable,
+    moves,
+    output,
+    scheduler,
+    tracer,
+    transfer,
+)
 from halden.runtime import kernel as kernels
+from halden.runtime.interop import borrowing
 from halden.runtime.operation import Operation
 from halden.runtime.process import locked
 from halden.runtime.semaphore import Point, Semaphore, check_points, reach_async
@@ -50,12 +62,14 @@ class Queue:
     a queue.
     """
 
-    __slots__ = ("__weakref__", "_handles", "_priority", "_track")
+    __slots__ = ("__weakref__", "_handles", "_handles_lock", "_priority", "_track")
 
     def __init__(self, track: Track, priority: Priority = "normal") -> None:
+        track.public = True
         self._track = track
         self._priority = priority
         self._handles: dict[Any, Any] = {}
+        self._handles_lock = threading.RLock()
 
     def __repr__(self) -> str:
         return f"<Queue {self._track.number} of {self._track.device.uri}>"
@@ -92,7 +106,11 @@ class Queue:
 
     def copy(self, dst: View, src: View) -> None:
         """Copies between arrays or buffers that do not overlap. One may be on another device."""
-        transfer.copy(self._track, dst, src)
+        if isinstance(dst, View) and isinstance(src, View):
+            transfer.copy(self._track, dst, src)
+            return
+        with borrowing.anywhere(dst) as to, borrowing.anywhere(src) as source:
+            transfer.copy(self._track, to, source)
 
     def update(self, dst: View, host_data: Any, borrow: bool = False) -> None:
         """Uploads host data as it is now. Borrowed data must stay as it is until the work ends."""
@@ -181,14 +199,23 @@ class Queue:
         """
         track = self._track
         track.device.require(Feature.NATIVE_STREAMS, "queue.native")
-        with take_turn(track, self._uses(reads, writes), Deadline(timeout)):
+        turn = take_turn(track, self._uses(reads, writes), Deadline(timeout))
+        with turn, tracer.on_lent_stream(track, "native"):
             yield track.lane.stream.handle
 
-    def cached(self, key: Any, create: Callable[[], Any]) -> Any:
-        """What `create` gave the first time for this key and queue, such as a library's handle."""
-        if key not in self._handles:
-            self._handles.setdefault(key, create())
-        return self._handles[key]
+    def cached(
+        self, key: Any, create: Callable[[], Any], destroy: Callable[[Any], object] | None = None
+    ) -> Any:
+        """What `create` gave the first time for this key and queue, such as a library's handle.
+
+        `destroy` gets it, on one of halden's threads, once the queue and its work are gone.
+        """
+        with self._handles_lock:
+            if key not in self._handles:
+                self._handles[key] = value = create()
+                if destroy is not None:
+                    self._track.device.after_last_use(self, functools.partial(destroy, value))
+            return self._handles[key]
 
     def _signal(self, semaphore: Semaphore, value: int) -> Signal:
         with locked():

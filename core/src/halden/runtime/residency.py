@@ -6,7 +6,6 @@ and its device lacks some of its bytes, they are fetched on another thread while
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halden.backend import Allocation
-from halden.runtime import current, moves, ranges, scheduler, transfer
+from halden.runtime import current, moves, ranges, scheduler, tracer, transfer
 from halden.runtime.layout import dense
 from halden.runtime.ledger import Lease
 from halden.runtime.process import LOCK, locked
@@ -116,10 +115,9 @@ class Residency:
             with LOCK:
                 gaps, initial = self.missing(replica, low, high), self.initial
                 pieces = self._sources(device, gaps)
-            track, tracer = device.new_track(), device.tracer
+            track = device.new_track()
             total = sum(end - start for start, end in gaps)
-            label = f"migrate {total} bytes to {device.uri}"
-            with tracer.on_host(label) if tracer else contextlib.nullcontext():
+            with tracer.on_host("migration", f"migrate to {device.uri}", bytes=total):
                 for source, start, end in pieces:
                     if source is not None:
                         transfer.copy(track, replica.view(start, end), source.view(start, end))

@@ -9,9 +9,10 @@ import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
-from halden.runtime import output, scheduler
+from halden.runtime import output, scheduler, tracer
 from halden.runtime.failure import Failure, forget
 from halden.runtime.process import LOCK, locked, to_the_end
 from halden.runtime.track import settle
@@ -60,6 +61,8 @@ class Semaphore:
         with locked():
             self._raise_failure()
             self._check_rises(value)
+            if tracer.active:
+                tracer.active.signal(None, self, value)
             to_the_end(lambda: self._advance(value))
 
     def fail(self, error: BaseException) -> None:
@@ -198,6 +201,7 @@ def wait_any(points: Iterable[Point], timeout: float | None = None) -> int:
 def _wait(points: list[Point], deadline: Deadline, every: bool) -> int:
     alarm = Alarm()
     entries: list[tuple[Semaphore, _Entry]] = []
+    since = perf_counter_ns() if tracer.active else 0
     try:
         while True:
             with locked():
@@ -205,6 +209,9 @@ def _wait(points: list[Point], deadline: Deadline, every: bool) -> int:
                     semaphore._raise_failure()
                 reached = [semaphore._value >= value for semaphore, value in points]
                 if all(reached) if every else any(reached):
+                    if tracer.active:
+                        for point in itertools.compress(points, reached):
+                            tracer.active.wait(None, *point, since)
                     return reached.index(True) if reached else 0
                 if not entries:
                     _refuse_hopeless(points, every)

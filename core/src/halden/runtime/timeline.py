@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+from time import perf_counter_ns
 from typing import Any
 
+from halden.runtime import tracer
 from halden.runtime.epoch import Verdict
 from halden.runtime.failure import Failure, remember
 from halden.runtime.operation import Obstacle, Operation
@@ -47,6 +49,8 @@ class Signal(Operation):
         if track.lane.reached < track.serial:
             track.advance()
             track.lane.marker(track.serial)
+        if tracer.active:
+            tracer.active.signal(track, self.semaphore, self.value)
         to_the_end(self._publish)
         return True
 
@@ -54,8 +58,6 @@ class Signal(Operation):
         self.promise = self.promise or _Promise(self.track)
         self.track.lane.when(self.promise.serial, self._come_true)
         self.semaphore._promise(self)
-        if self.track.device.tracer:
-            self.track.device.tracer.signal(self.track, self.semaphore, self.value)
 
     def _come_true(self) -> None:
         promise, semaphore = self.promise, self.semaphore
@@ -94,12 +96,13 @@ class Signal(Operation):
 class Wait(Operation):
     """Holds its queue until the value is reached, or promised and so awaited on the device."""
 
-    __slots__ = ("_listening", "_semaphore", "_value")
+    __slots__ = ("_listening", "_semaphore", "_since", "_value")
 
     def __init__(self, track: Track, semaphore: Semaphore, value: int) -> None:
         super().__init__(track)
         self._semaphore = semaphore
         self._value = value
+        self._since = perf_counter_ns() if tracer.active else 0
         self._listening: dict[bool, Any] = {}
 
     def can_be_ready(self) -> bool:
@@ -140,8 +143,8 @@ class Wait(Operation):
             track.lane.follow(signal.promise.lane, signal.promise.serial)
             track.rely_on(signal.promise)
             track.advance()
-        if track.device.tracer:
-            track.device.tracer.wait(track, semaphore, self._value)
+        if tracer.active:
+            tracer.active.wait(track, semaphore, self._value, self._since)
         return True
 
     def skipped(self, failure: Failure) -> None:

@@ -1,22 +1,41 @@
-"""What the runtime tells a trace that is being recorded."""
+"""Where the runtime finds the recorder of the open traces. With none open it costs one test."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from halden.runtime.tracing.events import Label
 
 if TYPE_CHECKING:
-    from halden.runtime.semaphore import Semaphore
+    from halden.backend import Command
+    from halden.runtime.storage import Use
+    from halden.runtime.tracing.recorder import Recorder
     from halden.runtime.track import Track
 
+#: Changed under the scheduler lock. Without that lock, read it once.
+active: Recorder | None = None
 
-class Tracer(Protocol):
-    def on_device(self, track: Track, label: object) -> AbstractContextManager[None]:
-        """Brackets the issue of work to a lane, under the scheduler lock."""
+_UNTRACED = contextlib.nullcontext()
 
-    def on_host(self, label: object, track: Track | None = None) -> AbstractContextManager[None]:
-        """Brackets work that the calling thread does itself."""
 
-    def signal(self, track: Track, semaphore: Semaphore, value: int) -> None: ...
+def on_host(
+    category: str, name: str, track: Track | None = None, /, **args: str | int
+) -> contextlib.AbstractContextManager[None]:
+    """Brackets work that the calling thread does itself, perhaps as the next work of a queue."""
+    recorder = active
+    return recorder.on_host(Label(category, name, args), track) if recorder else _UNTRACED
 
-    def wait(self, track: Track, semaphore: Semaphore, value: int) -> None: ...
+
+def on_device(
+    track: Track, label: Command | Label, uses: Sequence[Use]
+) -> contextlib.AbstractContextManager[None]:
+    """Brackets the issue of work to a lane, under the scheduler lock."""
+    return active.on_device(track, label, uses) if active else _UNTRACED
+
+
+def on_lent_stream(track: Track, name: str) -> contextlib.AbstractContextManager[None]:
+    """Brackets a turn in which other code puts work on a queue's stream."""
+    recorder = active
+    return recorder.on_lent_stream(track, Label("native", name, {})) if recorder else _UNTRACED

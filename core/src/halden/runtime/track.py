@@ -27,14 +27,16 @@ class Track:
     """Work passes from `held` to `ready` to the lane, and skips each stage that it can."""
 
     __slots__ = (
-        "_roused", "device", "epoch", "failure", "fast", "held", "lane", "number", "ready",
-        "serial", "stalled", "suspects",
+        "_roused", "device", "epoch", "failure", "fast", "held", "lane", "number", "public",
+        "ready", "serial", "stalled", "suspects",
     )  # fmt: skip
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.device = lane.device
         self.number = next(_numbers)
+        #: Whether a `Queue` stands for it, or it is one of the runtime's own.
+        self.public = False
         #: The lane's serial after this queue's last issued work.
         self.serial = 0
         #: The address of the open status block while launches may take the hot path, else zero.

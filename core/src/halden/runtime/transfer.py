@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halden.backend import Allocation, Copy
-from halden.runtime import current, moves, scheduler, staging
+from halden.runtime import current, moves, scheduler, staging, tracer
 from halden.runtime.layout import dense, strided
 from halden.runtime.operation import Operation
 from halden.runtime.process import locked
@@ -88,10 +88,9 @@ def upload(track: Track, dst: View, values: NDArray[Any], borrow: bool = False) 
         return
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     if not borrow and not (track.held or track.ready or track.failure or use.ledger.pending):
-        with take_turn(track, [use], FOREVER) as turn:
-            tracer = device.tracer
-            with tracer.on_host(f"upload {layout.nbytes} bytes") if tracer else turn.untraced:
-                staging.upload(turn, use.address, data)
+        shown = tracer.on_host("transfer", "upload", bytes=layout.nbytes)
+        with take_turn(track, [use], FOREVER) as turn, shown:
+            staging.upload(turn, use.address, data)
         return
     if not borrow and np.may_share_memory(data, values):
         data = data.copy()
@@ -105,7 +104,7 @@ def upload(track: Track, dst: View, values: NDArray[Any], borrow: bool = False) 
     if device.host_memory:
         run(track, moves.copy(device, target, host_view(device, data)))
     else:
-        scheduler.submit(HostCall(track, [use], send, f"upload {layout.nbytes} bytes"))
+        scheduler.submit(HostCall(track, [use], send, "deferred upload"))
 
 
 def download(
@@ -134,10 +133,9 @@ def download(
         return out
     if into is not None and _is_plain(into) and into.dtype == out.dtype:
         out = into
-    with take_turn(track, [use], deadline) as turn:
-        tracer = device.tracer
-        with tracer.on_host(f"download {layout.nbytes} bytes") if tracer else turn.untraced:
-            staging.download(turn, out.reshape(-1).view(np.uint8), use.address, deadline)
+    shown = tracer.on_host("transfer", "download", bytes=layout.nbytes)
+    with take_turn(track, [use], deadline) as turn, shown:
+        staging.download(turn, out.reshape(-1).view(np.uint8), use.address, deadline)
     scheduler.wait(turn, deadline)
     return out
 

@@ -44,10 +44,8 @@ class Variant:
         cls, device: DeviceState, kernel: ir.Kernel, assumptions: Sequence[Assumption]
     ) -> Variant:
         check_fits(device, kernel.info)
-        tracer = device.tracer
-        with tracer.on_host(f"compile {kernel.info.name}") if tracer else contextlib.nullcontext():
-            binary = compile_cached(device.driver, kernel, device.info.target)
-            return cls(device, kernel.info, binary, assumptions)
+        binary = compile_cached(device.driver, kernel, device.info.target)
+        return cls(device, kernel.info, binary, assumptions)
 
 
 def check_fits(device: DeviceState, info: KernelInfo) -> None:

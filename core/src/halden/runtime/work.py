@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from halden.backend import Command, Event
-from halden.runtime import scheduler
+from halden.runtime import scheduler, tracer
 from halden.runtime.failure import Failure
 from halden.runtime.operation import Obstacle, Operation, blocked_by
 from halden.runtime.process import LOCK, locked, to_the_end
 from halden.runtime.storage import Block, Use
+from halden.runtime.tracing.events import Label
 from halden.runtime.track import Track
 from halden.runtime.waiting import Alarm, Deadline, refuse_inside_kernel, this_thread
 
@@ -26,7 +27,7 @@ class DeviceWork(Operation):
         track: Track,
         uses: Sequence[Use],
         send: Callable[[int], None],
-        label: object,
+        label: Command | Label,
         reports: tuple[bool, bool, bool] = (False, False, False),
     ) -> None:
         super().__init__(track, uses)
@@ -58,18 +59,14 @@ class DeviceWork(Operation):
             track.device.switchboard(track.lane).expect(epoch)
         send, self._send = self._send, None
         if send is not None:
-            tracer = track.device.tracer
-            with tracer.on_device(track, self.label) if tracer else _UNTRACED:
+            with tracer.on_device(track, self.label, self.uses):
                 send(epoch.block.address if epoch else 0)
-        if epoch is not None and not (epoch.mailbox or self.order or track.device.tracer):
+        if epoch is not None and not (epoch.mailbox or self.order or tracer.active):
             track.fast = epoch.block.address
         return True
 
     def skipped(self, failure: Failure) -> None:
         self._send = None
-
-
-_UNTRACED = contextlib.nullcontext()
 
 
 class Timestamp(Operation):
@@ -92,7 +89,7 @@ class HostCall(Operation):
     on_host = True
 
     def __init__(
-        self, track: Track, uses: Sequence[Use], function: Callable[[], object], label: object
+        self, track: Track, uses: Sequence[Use], function: Callable[[], object], label: str
     ) -> None:
         super().__init__(track, uses)
         self._function: Callable[[], object] | None = function
@@ -130,10 +127,9 @@ class HostCall(Operation):
         function, self._function = self._function, None
         if function is None:
             return
-        tracer = self.track.device.tracer
         this_thread.host_call, this_thread.running = self, (self,)
         try:
-            with tracer.on_host(self.label, self.track) if tracer else _UNTRACED:
+            with tracer.on_host("call", self.label, self.track):
                 function()
         finally:
             this_thread.host_call, this_thread.running = None, ()
@@ -143,7 +139,6 @@ class Turn(Operation):
     """Lets a thread put work on the lane by itself, as one step in the order."""
 
     __slots__ = ("_abandoned", "_alarm", "started")
-    untraced = _UNTRACED
 
     def __init__(self, track: Track, uses: Sequence[Use]) -> None:
         super().__init__(track, uses)
@@ -174,7 +169,8 @@ class Turn(Operation):
                 raise InterruptedError("the transfer was interrupted")
             serial = track.advance()
             staging.record(track, 0, staging.allocation.nbytes, True, serial)
-            track.lane.stream.execute(command)
+            with tracer.on_device(track, command, self.uses):
+                track.lane.stream.execute(command)
             track.lane.marker(serial)
             return serial
 

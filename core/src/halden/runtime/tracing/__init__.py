@@ -1,0 +1,1 @@
+"""Records what devices and threads do, and writes it as a trace."""

@@ -1,0 +1,198 @@
+"""Collects events for the open traces. Methods need the scheduler lock unless they say otherwise.
+
+Device work is bracketed by two timed events. Each takes a serial, so the lane's limit on
+unfinished work also limits the native events alive. Signals and waits put nothing on a stream,
+since that would hold an idle queue behind the others of its lane.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from time import perf_counter_ns as now
+from typing import TYPE_CHECKING
+
+from halden import backend
+from halden.errors import HalError
+from halden.records import Feature
+from halden.runtime.process import LOCK
+from halden.runtime.tracing import events
+from halden.runtime.tracing.events import HOST, Event, Label, Row, Span
+
+if TYPE_CHECKING:
+    from halden.runtime.device_state import DeviceState
+    from halden.runtime.lane import Lane
+    from halden.runtime.semaphore import Semaphore
+    from halden.runtime.storage import Use
+    from halden.runtime.track import Track
+
+#: Timestamps are read, and their events recycled, once a lane has this many unread.
+_UNREAD = 64
+
+
+class Log:
+    """The events of one trace, in the order in which they were issued."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.events: list[Event] = []
+        self.dropped = 0
+
+
+class _Clock:
+    """Reads a device's timestamps against a recent one: vendors give differences as float32."""
+
+    def __init__(self) -> None:
+        self._reference: tuple[backend.Event, int] | None = None
+
+    def read(self, event: backend.Event) -> int:
+        if self._reference is None:
+            self._reference = event, 0
+            return 0
+        earlier, base = self._reference
+        seconds = event.seconds_since(earlier)
+        time = base + round(seconds * 1e9)
+        if seconds > 0.25:
+            self._reference = event, time
+        return time
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.logs: tuple[Log, ...] = ()
+        #: For each lane, the serial of the last work that was recorded.
+        self.serials: dict[Lane, int] = {}
+        self._unread: dict[Lane, deque[tuple[backend.Event, Span, str]]] = {}
+        self._clocks: dict[DeviceState, _Clock] = {}
+        self._numbers = itertools.count(1)
+        #: Each semaphore's number, and its value when it was first seen.
+        self._semaphores: weakref.WeakKeyDictionary[Semaphore, tuple[int, int]]
+        self._semaphores = weakref.WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def on_host(self, label: Label, track: Track | None = None) -> Iterator[None]:
+        """Takes the lock."""
+        start = now()
+        span = Span(_row(track if track and track.public else None), label, start, start=start)
+        with LOCK:
+            self._add(span)
+        try:
+            yield
+        finally:
+            span.end = now()
+
+    @contextlib.contextmanager
+    def on_device(
+        self, track: Track, label: Label | backend.Command, uses: Sequence[Use] = ()
+    ) -> Iterator[None]:
+        span = self._begin(track, label, uses)
+        try:
+            yield
+        finally:
+            self._end(track, span)
+
+    @contextlib.contextmanager
+    def on_lent_stream(self, track: Track, label: Label) -> Iterator[None]:
+        """Takes the lock, but does not hold it meanwhile."""
+        with LOCK:
+            span = self._begin(track, label, ())
+        try:
+            yield
+        finally:
+            with LOCK:
+                self._end(track, span)
+
+    def signal(self, track: Track | None, semaphore: Semaphore, value: int) -> None:
+        """Called before the value rises. Without a track, it is the calling thread's."""
+        self._add(events.Signal(_row(track), self._identify(semaphore)[0], value, now()))
+
+    def wait(self, track: Track | None, semaphore: Semaphore, value: int, since: int) -> None:
+        """Called once the value is reached, or its signal is on the device."""
+        number, first_value = self._identify(semaphore)
+        time = now()
+        self._add(events.Wait(_row(track), number, value, since or time, time, value > first_value))
+
+    def pool_size(self, device: DeviceState, memory: str, live: int, spare: int) -> None:
+        self._add(events.PoolSize(device.uri, memory, now(), live, spare))
+
+    def read_finished(self, lane: Lane) -> None:
+        """Reads the timestamps that a lane has reached. It never waits, and can be repeated."""
+        unread = self._unread.get(lane, deque())
+        try:
+            while unread and not (lane.device.lost or lane.device.stopped):
+                event, span, edge = unread[0]
+                if not event.wait(0):
+                    return
+                setattr(span, edge, self._clocks[lane.device].read(event))
+                unread.popleft()
+        except HalError:
+            unread.clear()  # The work's own waiters report it.
+
+    def _add(self, event: Event) -> bool:
+        kept = False
+        for log in self.logs:
+            if len(log.events) < log.limit:
+                log.events.append(event)
+                kept = True
+            else:
+                log.dropped += 1
+        return kept
+
+    def _begin(
+        self, track: Track, label: Label | backend.Command, uses: Sequence[Use]
+    ) -> Span | None:
+        lane, device = track.lane, track.device
+        if len(self._unread.get(lane, ())) >= _UNREAD:
+            self.read_finished(lane)
+        if not isinstance(label, Label):
+            label = events.describe(label, uses)
+        span = Span(_row(track), label, now())
+        if not self._add(span):
+            return None
+        if Feature.TIMERS in device.info.features:
+            self._clocks.setdefault(device, _Clock())
+            span.clock = device.uri
+            self._stamp(track, span, "start")
+        else:
+            span.start = span.issued
+        return span
+
+    def _end(self, track: Track, span: Span | None) -> None:
+        if span is None or track.device.lost:
+            return
+        if span.clock is None:
+            track.lane.when(track.advance(), functools.partial(_end_now, span, track.device))
+        else:
+            self._stamp(track, span, "end")
+        self.serials[track.lane] = track.serial
+
+    def _stamp(self, track: Track, span: Span, edge: str) -> None:
+        track.advance()
+        event = track.lane.stream.record(timed=True)
+        self._unread.setdefault(track.lane, deque()).append((event, span, edge))
+
+    def _identify(self, semaphore: Semaphore) -> tuple[int, int]:
+        if semaphore not in self._semaphores:
+            self._semaphores[semaphore] = next(self._numbers), semaphore.value
+        return self._semaphores[semaphore]
+
+
+def _end_now(span: Span, device: DeviceState) -> None:
+    if not device.lost:
+        span.end = now()
+
+
+def _row(track: Track | None) -> Row:
+    if track is None:
+        return Row(HOST, "thread", threading.get_native_id(), threading.current_thread().name)
+    device = track.device
+    if track.public:
+        return Row(device.uri, "queue", track.number, f"queue {track.number}")
+    # The runtime makes a short-lived queue for many a transfer. Those of one lane share a row.
+    number = device.lanes.index(track.lane)
+    return Row(device.uri, "stream", number, f"runtime, stream {number}")
