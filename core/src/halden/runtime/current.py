@@ -77,11 +77,6 @@ def queue_on(device: DeviceState) -> Queue:
     return _own_queue(device)
 
 
-def chose_queue(device: DeviceState) -> bool:
-    """Whether `use` has put another queue in the place of the caller's own on `device`."""
-    return queue_on(device) is not _own_queue(device)
-
-
 def _own_queue(device: DeviceState) -> Queue:
     me = owner()
     table = me if isinstance(me, dict) else _task_queues.setdefault(me, {})

@@ -87,11 +87,10 @@ class Channel:
     def queue(self) -> Queue:
         """Where calls go by default: the current queue on the channel's device.
 
-        Ranks that share a device cannot share a queue, so each has its own, unless `hal.use`
-        has chosen a queue.
+        Ranks that share a device cannot share a queue, so each has its own instead.
         """
         state = self._device._state
-        if list(self._group.devices.values()).count(state) == 1 or current.chose_queue(state):
+        if list(self._group.devices.values()).count(state) == 1:
             return current.queue_on(state)
         if not self._own_queues:
             self._own_queues.append(self._device.queue())
@@ -180,7 +179,9 @@ class Channel:
         group.check()
         if group.link is not None:
             link = group.link.split(color, key)
-            return link and _linked(self._device, link, splits.transport, group.timeout)
+            if link is None:
+                return None
+            return _linked(self._device, link, splits.transport, group.timeout)
         find_seat = splits.join(rank, color, key)
         return None if color is None else Channel(self._device, find_seat)
 

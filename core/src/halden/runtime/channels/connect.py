@@ -16,11 +16,11 @@ from halden.backend.transports import (
 )
 from halden.errors import UnsupportedError
 from halden.runtime import registry
-from halden.runtime.channels.group import Group
+from halden.runtime.channels.group import Group, wind_up
 from halden.runtime.channels.link import Link
 from halden.runtime.channels.mpi import MpiCommunicator
 from halden.runtime.channels.portable import PortableCommunicator
-from halden.runtime.process import log, spawn
+from halden.runtime.process import LOCK, log, spawn
 from halden.runtime.waiting import Alarm, Deadline
 
 if TYPE_CHECKING:
@@ -72,18 +72,22 @@ def _refusal(transport: Transport, team: Team) -> str | None:
 
 def _attach(group: Group, transport: Transport, team: Team) -> str | None:
     """Gives the group a transport's communicator, or says why some process has none."""
-    outcome = _within(group.timeout, transport.name, lambda: transport.connect(team))
+    try:
+        outcome = _within(group.timeout, transport.name, lambda: transport.connect(team))
+    except TimeoutError as error:
+        with LOCK:
+            group.fail(error)
+        raise
     problem = f"{type(outcome).__name__}: {outcome}" if isinstance(outcome, Exception) else ""
     problem = next(filter(None, team.gather(problem.encode())), b"").decode()
     if isinstance(outcome, Exception):
         return problem
     if problem:
-        spawn(outcome.abort)
+        wind_up(outcome.abort)
         return problem
     group.transport, group.communicator = transport.name, outcome
-    # Closing may wait for other processes, which the cleanup thread must not.
     next(iter(group.devices.values())).after_last_use(
-        group, functools.partial(spawn, outcome.close)
+        group, functools.partial(wind_up, outcome.close)
     )
     return None
 

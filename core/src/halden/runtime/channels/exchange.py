@@ -82,18 +82,27 @@ class Exchange(HostCall):
 
     def launched(self, uses: list[Use]) -> Verdict:
         """Enters work that is now on the lane. Later work follows it there, and fails with it."""
-        track, group = self.track, self._group
-        self.on_host = False
+        group, self.on_host = self._group, False
+        # If it has given up on the launch, its queue has had the error and has moved on.
+        track = Track(self.track.lane) if self.done else self.track
         verdict = Verdict(track)
+        verdict.serial = track.lane.serial + 1
+        if self.done:
+            track.advance()
+            for use in uses:
+                use.block.record(track, use.low, use.high, use.writes, verdict.serial)
+            return verdict
         track.rely_on(verdict)
-        verdict.serial = track.advance()
+        track.advance()
         for use in uses:
             use.record(track, verdict.serial)
 
         def settle() -> None:
             # An aborted kernel ends like any other, so only the channel can tell.
-            broken = group.error and Failure(group.consequence(group.error))
-            verdict.settle(track.device.lost or broken)
+            failure = track.device.lost
+            if failure is None and group.error is not None:
+                failure = Failure(group.consequence(group.error))
+            verdict.settle(failure)
 
         track.lane.when(verdict.serial, settle)
         return verdict

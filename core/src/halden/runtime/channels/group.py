@@ -7,6 +7,7 @@ scheduler lock.
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections import Counter
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
     from halden.runtime.device_state import DeviceState
     from halden.runtime.storage import Use
 
-#: How long exit waits for unfinished calls to be aborted.
-_EXIT_SECONDS = 1.5
+#: How long exit waits for communicators to be aborted or closed.
+_EXIT_SECONDS = 5.0
 
 
 class Meeting:
@@ -69,7 +70,6 @@ class Group:
         self._open: dict[tuple[Any, int], Meeting] = {}
         self._present: dict[int, list[Meeting]] = {}
         self._sleepers: set[Alarm] = set()
-        self._aborted = threading.Event()
         with LOCK:
             _groups.add(self)
 
@@ -122,10 +122,7 @@ class Group:
         self.error = error
         self._open.clear()
         self.wake()
-        try:
-            spawn(self._abort)
-        except RuntimeError:  # Python starts no thread during its exit.
-            janitor.post(self._abort)
+        wind_up(self._abort)
 
     def wake(self) -> None:
         for alarm in self._sleepers:
@@ -204,7 +201,6 @@ class Group:
                 self.link.announce(self.error)
         finally:
             self.communicator.abort()
-            self._aborted.set()
 
 
 def _check_independent(exchange: Exchange, other: Exchange) -> None:
@@ -222,19 +218,44 @@ def _check_independent(exchange: Exchange, other: Exchange) -> None:
 
 
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
+_winding_up: set[threading.Event] = set()
+_exiting = False
+os.register_at_fork(after_in_child=_groups.clear)
+os.register_at_fork(after_in_child=_winding_up.clear)
+
+
+def wind_up(job: Callable[[], None]) -> None:
+    """Aborts or closes on a thread of its own, since either may wait for other processes.
+
+    Exit waits for the job, because a vendor's exit handler must not run under it.
+    """
+    ended = threading.Event()
+
+    def run() -> None:
+        try:
+            job()
+        finally:
+            _winding_up.discard(ended)
+            ended.set()
+
+    with LOCK:
+        if _exiting:
+            return
+        _winding_up.add(ended)
+    try:
+        spawn(run)
+    except RuntimeError:  # Python may start no thread during its exit.
+        janitor.post(run)
 
 
 def abort_unfinished() -> None:
     """At exit, takes waiting ranks out of their meetings, and their kernels off the devices."""
+    global _exiting
     with LOCK:
-        busy = [
-            group
-            for group in _groups
-            if (group.launches or group.error or group._made != group._ended)
-            and not any(device.stopped for device in group.devices.values())
-        ]
-        for group in busy:
-            group.fail(HalError("the process exited before its calls on the channel had finished"))
+        for group in list(_groups):
+            if group.launches or group._made != group._ended:
+                group.fail(HalError("the process exited before its calls had finished"))
+        _exiting = True
     deadline = Deadline(_EXIT_SECONDS)
-    for group in busy:
-        group._aborted.wait(deadline.remaining())
+    for ended in list(_winding_up):
+        ended.wait(deadline.remaining())

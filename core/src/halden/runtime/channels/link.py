@@ -177,6 +177,7 @@ class Link:
 
     def announce(self, error: BaseException) -> None:
         """Fails the other ranks' calls now, which spares them the time limit."""
+        self._timed_out = self._timed_out or isinstance(error, TimeoutError)
         if self._failure is None:
             text = f"rank {self.rank} of the channel failed: {type(error).__name__}: {error}"
             with contextlib.suppress(HalError), self._inside():

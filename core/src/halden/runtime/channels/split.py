@@ -60,7 +60,7 @@ class Splits:
         for rank, (color, _) in sorted(split.choices.items(), key=lambda c: (c[1][1], c[0])):
             if color is not None:
                 colors.setdefault(color, []).append(rank)
-        seats = {}
+        seats: dict[int, tuple[Splits, int]] = {}
         try:
             for ranks in colors.values():
                 devices = {new: group.devices[old] for new, old in enumerate(ranks)}
