@@ -257,6 +257,7 @@ class Operation:
         for verdict, since in list(source.suspects.items()):
             if since <= serial and verdict.track is not self.track:
                 if verdict.is_open:
+                    source.lane.poll(source.serial)  # If it is over, no watcher need wake.
                     source.close_epoch()
                 if not verdict.settled:
                     self.track.lane.follow(verdict.lane, verdict.serial)
