@@ -265,6 +265,17 @@ class Device(ABC):
         """
         raise UnsupportedError(f"{self.info.uri} cannot wrap a native stream")
 
+    def wait_idle(self) -> None:
+        """With `Feature.NATIVE_STREAMS`, must wait for the work that is on any stream now.
+
+        That includes other libraries' streams. It waits without the GIL.
+        """
+        raise UnsupportedError(f"{self.info.uri} cannot wait for other libraries' work")
+
+    def owns(self, address: int) -> bool:
+        """If DLPack calls it a CUDA device, should say whether an address is in its memory."""
+        return False
+
 
 class DeviceFactory(ABC):
     """A driver. Creating one is cheap and loads no vendor library."""

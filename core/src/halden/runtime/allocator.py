@@ -84,7 +84,10 @@ class Allocator:
         return self._pool(memory).stats()
 
     def trim(self) -> None:
-        """Gives all cached memory back to the driver. It does not wait for pending blocks."""
+        """Gives all cached memory back to the driver. It does not wait for pending blocks.
+
+        It does wait for a GPU whose other libraries may still be using released exports.
+        """
         for pool in self._device.pools.values():
             pool.trim()
 

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from halden.records import MemoryKind
 from halden.runtime import creation, current, moves, scheduler, transfer
 from halden.runtime import device as devices
+from halden.runtime.interop import exporting, producers
 from halden.runtime.layout import Layout, dense, strided
 from halden.runtime.process import locked
 from halden.runtime.storage import Mode, View
@@ -41,6 +42,15 @@ class _Memory(View):
     def readonly(self) -> bool:
         return self._storage.readonly
 
+    @property
+    def address(self) -> int:
+        """The device address of the first element, for use inside `queue.native`."""
+        storage = self._storage
+        storage.check_live("the array")
+        if storage.device is not storage.home(None):
+            raise ValueError("a context's array has no one address; use a copy, x.to(device)")
+        return self._address
+
     def free(self) -> None:
         """Frees the whole allocation in queue order, without waiting. Later use raises."""
         self._storage.free()
@@ -60,7 +70,7 @@ class _Memory(View):
     def copy_from(self, source: Any) -> None:
         """Queues a copy of host values, as they are now, or of an array on any device."""
         queue = current.queue_on(self._storage.home(None))
-        if isinstance(source, View):
+        if isinstance(source, View) or producers.is_on_device(source):
             queue.copy(self, source)
         else:
             queue.update(self, source)
@@ -170,6 +180,25 @@ class Array(_Memory):
         if copy is False:
             raise ValueError("NumPy gets a copy of an Array; np.from_dlpack shares host memory")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A capsule of its memory. `stream`, or on a CPU the host, waits for our work on it."""
+        return exporting.to_capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exporting.place_of(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Only on a CUDA device. Unlike DLPack, it waits for our work on the array."""
+        return exporting.to_cuda_interface(self)
 
     @property
     def shape(self) -> tuple[int, ...]:

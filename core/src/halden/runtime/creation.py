@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from halden.runtime import allocator, current, moves, transfer
 from halden.runtime import array as arrays
 from halden.runtime import device as devices
+from halden.runtime.interop import borrowing, producers
 from halden.runtime.layout import check_dtype, dense, scalar_bytes
 from halden.runtime.storage import View
 
@@ -55,6 +56,9 @@ def array(
     obj: Any, dtype: DTypeLike | None = None, device: str | Device | None = None
 ) -> arrays.Array:
     """A contiguous copy of host values, as they are now, or of an array on any device."""
+    if producers.is_on_device(obj):
+        with borrowing.anywhere(obj) as view:
+            return array(view, dtype, device)
     if isinstance(obj, View) and (dtype is None or check_dtype(dtype) == obj._layout.dtype):
         obj._storage.check_live("the array")
         result = empty(obj._layout.shape, obj._layout.dtype, device)

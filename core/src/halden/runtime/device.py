@@ -22,6 +22,8 @@ from halden.runtime.track import Track
 _URI = re.compile(r"([a-z][a-z0-9_]*)(?::([0-9]{1,6}))?(?:\?(.*))?")
 _OPTIONS = ("allocator", "command_buffer", "streams")
 _DEFAULT_STREAMS, _MAX_STREAMS = 8, 128
+#: DLPack's number for it.
+_PER_THREAD_STREAM = 2
 _PREFERENCE = {"discrete": 0, "integrated": 1, "cpu": 2}
 _T = TypeVar("_T")
 
@@ -77,9 +79,15 @@ class Device:
         return queues.Queue(self._state.new_track(priority), priority)
 
     def wrap_stream(self, handle: int) -> queues.Queue:
-        """A queue on somebody else's native stream, which must outlive the queue's work."""
+        """A queue on somebody else's native stream. Synchronize it before the stream is gone."""
         self._state.require(Feature.NATIVE_STREAMS, "wrap_stream")
-        return queues.Queue(Track(self._state.wrapped_lane(sizes.check_count(handle, "handle"))))
+        handle = sizes.check_count(handle, "handle")
+        if handle == _PER_THREAD_STREAM:
+            raise ValueError(
+                "the per-thread default stream cannot be a queue, whose work may be issued by "
+                "another thread; wrap a stream of its own"
+            )
+        return queues.Queue(Track(self._state.wrapped_lane(handle)))
 
     def command_buffer(self) -> command_buffer.CommandBuffer:
         """An empty command buffer, ready to record."""

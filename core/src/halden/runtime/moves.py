@@ -14,6 +14,7 @@ from halden.compiler import intrinsics
 from halden.compiler.signature import MAX_RANK
 from halden.runtime import array as arrays
 from halden.runtime import kernel as kernels
+from halden.runtime.interop import importing, producers
 from halden.runtime.layout import dense, scalar_bytes, strided
 from halden.runtime.step import Operand, Step
 from halden.runtime.storage import Mode, View, overlap
@@ -42,7 +43,8 @@ def is_copy(variant: object) -> bool:
 
 def check_view(view: Any, name: str) -> View:
     if not isinstance(view, View):
-        raise TypeError(f"{name} must be a halden Array or Buffer, not {type(view).__name__}")
+        cure = "; share it with hal.from_dlpack(x)" if producers.is_foreign(view) else ""
+        raise TypeError(f"{name} must be a halden Array or Buffer, not {type(view).__name__}{cure}")
     return view
 
 
@@ -124,7 +126,7 @@ def update(device: DeviceState, dst: View, values: NDArray[Any]) -> list[Step]:
 def host_values(dst: View, data: Any) -> NDArray[Any]:
     """Host data with the shape and type of `dst`. It may be strided, and share `data`'s memory."""
     layout = check_view(dst, "dst")._layout
-    if isinstance(data, View):
+    if isinstance(data, View) or producers.is_on_device(data):
         raise TypeError("the data is on a device already; use copy")
     if isinstance(data, bytes | bytearray | memoryview) or isinstance(dst, arrays.Buffer):
         raw = raw_bytes(data)
@@ -145,6 +147,8 @@ def host_values(dst: View, data: Any) -> NDArray[Any]:
 def to_numpy(data: Any, dtype: Any = None) -> NDArray[Any]:
     if hasattr(data, "filled") and np.ma.is_masked(data):
         raise TypeError("a masked array would lose its mask; pass x.filled(value)")
+    if not hasattr(data, "__array__") and producers.speaks_dlpack(data):
+        data = importing.to_numpy(data)
     return np.asarray(data, dtype)
 
 

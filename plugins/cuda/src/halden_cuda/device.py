@@ -90,6 +90,11 @@ class CudaDevice(StreamDevice):
         except UnsupportedError:
             return 0
 
+    def owns(self, address: int) -> bool:
+        attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        code, ordinal = self._context.run(cu.cuPointerGetAttribute, attribute, address)
+        return bool(code == cu.CUresult.CUDA_SUCCESS and ordinal == self.info.ordinal)
+
     def compile(self, source: str, options: Sequence[str]) -> bytes:
         return nvrtc.load().compile(source, self._target, options)
 

@@ -85,6 +85,9 @@ class CudaVendor(Vendor):
             )
         return handle
 
+    def wait_idle(self) -> None:
+        self._in_context(self._driver.library.function("cuCtxSynchronize", arguments=[]))
+
     def create_event(self, timed: bool) -> int:
         flags = cu.CUevent_flags
         flag = flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING

@@ -89,6 +89,9 @@ class HipVendor(Vendor):
             raise ValueError(f"stream {handle:#x} belongs to hip:{owner}, not hip:{self._ordinal}")
         return handle
 
+    def wait_idle(self) -> None:
+        self._call(self._hip.hipDeviceSynchronize)
+
     def create_event(self, timed: bool) -> int:
         flags = 0 if timed else self._hip.hipEventDisableTiming
         return int(self._call(self._hip.hipEventCreateWithFlags, flags))

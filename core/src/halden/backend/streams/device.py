@@ -33,6 +33,9 @@ class StreamDevice(Device):
     def wrap_stream(self, handle: int) -> Stream:
         return NativeStream(self, self.vendor.adopt_stream(handle), owned=False)
 
+    def wait_idle(self) -> None:
+        self.vendor.wait_idle()
+
     def load_kernel(self, binary: Binary, info: KernelInfo) -> KernelFunction:
         return ModuleKernel(self.vendor, binary, info)
 

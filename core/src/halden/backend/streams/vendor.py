@@ -65,6 +65,10 @@ class Vendor(ABC):
         """
         return handle
 
+    def wait_idle(self) -> None:
+        """Waits, without the GIL, for every stream of the device, other libraries' included."""
+        raise NotImplementedError
+
     @abstractmethod
     def create_event(self, timed: bool) -> int:
         """An event, which the engine reuses for as long as the process lives."""

@@ -1,0 +1,1 @@
+"""Sharing arrays and streams with other libraries."""

@@ -1,0 +1,102 @@
+"""Finds the ledger for an address that another library gives, so that aliases stay in order.
+
+Memory that we exported leads back to its own block. All other memory of one place shares one
+block that starts at address zero, so imports that overlap in any way conflict as views do.
+"""
+
+from __future__ import annotations
+
+import bisect
+import os
+from typing import TYPE_CHECKING
+
+from halden.backend import Allocation
+from halden.runtime.interop.capsule import Elements, Place
+from halden.runtime.lane import Lane
+from halden.runtime.ledger import Ledger
+from halden.runtime.process import locked
+from halden.runtime.storage import Block, Hold, Storage, Ticket
+
+if TYPE_CHECKING:
+    from halden.runtime.device_state import DeviceState
+
+
+class ImportedStorage(Storage):
+    __slots__ = ("unflagged",)
+    #: Its producer set no read-only flag, though we may treat it as read-only.
+    unflagged: bool
+
+
+class _Space:
+    """The addresses of one place. Methods need the scheduler lock."""
+
+    def __init__(self) -> None:
+        self.foreign = Block(Allocation(0, 1 << 62, "device"))
+        #: In order of address. A ticket is dead once its block is released.
+        self._exports: list[Ticket] = []
+        self._room = 64
+
+    def add_export(self, ticket: Ticket) -> None:
+        if len(self._exports) > self._room:
+            self._exports = [known for known in self._exports if known() is not None]
+            self._room = 64 + 2 * len(self._exports)
+        bisect.insort(self._exports, ticket, key=_start)
+
+    def find_export(self, low: int, high: int) -> tuple[Block, Hold] | None:
+        at = bisect.bisect_right(self._exports, low, key=_start)
+        while at:
+            at -= 1
+            ticket = self._exports[at]
+            hold = ticket()
+            if hold is not None:
+                inside = high <= _start(ticket) + ticket.block.allocation.nbytes
+                return (ticket.block, hold) if inside else None
+            del self._exports[at]
+        return None
+
+
+class _Range(Ledger):
+    """Shows only that work of a block which touches some of its bytes."""
+
+    __slots__ = ("_block", "_high", "_low")
+
+    def __init__(self, block: Block, low: int, high: int) -> None:
+        self._block, self._low, self._high = block, low, high
+
+    def busy(self) -> dict[Lane, int]:
+        self.leases = self._block.conflicts(self._low, self._high, True)
+        return super().busy()
+
+
+_spaces: dict[Place, _Space] = {}
+os.register_at_fork(after_in_child=_spaces.clear)
+
+
+def note_export(place: Place, block: Block) -> None:
+    """The caller has a hold on the block."""
+    with locked():
+        if block.ticket is not None and not block.exported:
+            _space(place).add_export(block.ticket)
+            block.exported = True
+
+
+def storage_for(device: DeviceState, elements: Elements) -> ImportedStorage:
+    """A storage that covers the elements. Their owner is dropped after our last work on them."""
+    low, high = elements.address + elements.layout.low, elements.address + elements.layout.high
+    with locked():
+        space = _space(elements.place)
+        ours = space.find_export(low, high)
+    if ours is not None:
+        block, hold = ours
+        return ImportedStorage(device, block, hold, block.allocation.nbytes)
+    hold = Hold()
+    device.after_last_use(hold, [elements.owner].clear, _Range(space.foreign, low, high))
+    return ImportedStorage(device, space.foreign, hold, high)
+
+
+def _space(place: Place) -> _Space:
+    return _spaces.get(place) or _spaces.setdefault(place, _Space())
+
+
+def _start(ticket: Ticket) -> int:
+    return ticket.block.allocation.address
