@@ -9,8 +9,8 @@ import pytest
 
 import halden as hal
 from halden.backend import Copy, Fill, Recording, Update
+from halden_vulkan import declarations as vk
 from halden_vulkan import stream
-from halden_vulkan.api import VulkanError
 from halden_vulkan.device import VulkanDevice
 
 PATIENCE = 60
@@ -45,8 +45,7 @@ def watch(backend):
 
     for name in ("vkCmdFillBuffer", "vkCmdCopyBuffer", "vkCmdUpdateBuffer"):
         setattr(backend.api, name, noting(name[5], getattr(backend.api, name)))
-    *others, barrier = backend.bare_commands
-    backend.bare_commands = (*others, noting("|", barrier))
+    backend.hot.barrier = noting("|", backend.hot.barrier)
     return calls
 
 
@@ -111,13 +110,10 @@ def test_more_streams_than_native_queues_wait_for_each_other(backend):
 
 
 def test_a_failed_submission_loses_the_device_instead_of_hanging_its_waiters(backend):
-    def refuse(*arguments):
-        raise VulkanError("the first cause")
-
     queue, block = backend.create_stream("normal"), backend.allocator.allocate(4, "device")
-    backend.api.vkQueueSubmit = refuse
+    backend.hot.submit = lambda *arguments: vk.ERROR_OUT_OF_DEVICE_MEMORY
     for attempt in (lambda: queue.execute(Fill(block.address, 4, b"\0")), queue.drain):
-        with pytest.raises(hal.DeviceLostError, match="the first cause"):
+        with pytest.raises(hal.DeviceLostError, match=r"vkQueueSubmit.*OUT_OF_DEVICE_MEMORY"):
             attempt()
 
 

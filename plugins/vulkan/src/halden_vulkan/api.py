@@ -18,16 +18,19 @@ class VulkanError(HalError):
     """A command failed for a reason other than memory or a lost device."""
 
 
+def failure(name: str, result: int) -> HalError:
+    """The error for a negative VkResult from the named command."""
+    message = f"{name} failed with {vk.RESULTS.get(result, f'VkResult {result}')}"
+    if result in _OUT_OF_MEMORY:
+        return OutOfMemoryError(message)
+    return DeviceLostError(message) if result == vk.ERROR_DEVICE_LOST else VulkanError(message)
+
+
 def _checker(name: str) -> Callable[..., int]:
     def check(result: int, function: Any, arguments: Any) -> int:
-        if result >= 0:
-            return result
-        message = f"{name} failed with {vk.RESULTS.get(result, f'VkResult {result}')}"
-        if result in _OUT_OF_MEMORY:
-            raise OutOfMemoryError(message)
-        if result == vk.ERROR_DEVICE_LOST:
-            raise DeviceLostError(message)
-        raise VulkanError(message)
+        if result < 0:
+            raise failure(name, result)
+        return result
 
     return check
 
@@ -60,12 +63,9 @@ class Commands:
         setattr(self, name, function)
         return function
 
-    def bare(self, name: str) -> Any:
-        """A recording command without argument conversion, which is most of a call's cost.
-
-        Handles must be passed as ctypes objects: a Python int goes as 32 bits.
-        """
-        function: Any = ctypes.PYFUNCTYPE(None)(self.address(name))
+    def bare(self, name: str, blocks: bool = False) -> Any:
+        convention = ctypes.CFUNCTYPE if blocks else ctypes.PYFUNCTYPE
+        function: Any = convention(vk.PROTOTYPES[name][0])(self.address(name))
         function.argtypes = None
         return function
 
@@ -79,6 +79,24 @@ class Commands:
         created = ctypes.c_uint64()
         command(self.handle, info, None, created)
         return created.value
+
+
+class HotCommands:
+    """What every launch calls, without argument conversion, which is most of a call's cost.
+
+    Handles and 64-bit numbers must be passed as ctypes objects, since a Python int goes as 32
+    bits, and structures by reference. The caller checks the results.
+    """
+
+    def __init__(self, api: Commands) -> None:
+        self.begin = api.bare("vkBeginCommandBuffer")
+        self.bind = api.bare("vkCmdBindPipeline")
+        self.push = api.bare("vkCmdPushConstants")
+        self.dispatch = api.bare("vkCmdDispatch")
+        self.barrier = api.bare("vkCmdPipelineBarrier")
+        self.end = api.bare("vkEndCommandBuffer")
+        self.submit = api.bare("vkQueueSubmit", blocks=True)
+        self.wait = api.bare("vkWaitSemaphores", blocks=True)
 
 
 def array(element: Any, values: Iterable[Any]) -> Any:

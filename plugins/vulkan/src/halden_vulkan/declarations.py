@@ -34,6 +34,7 @@ BUFFER_USAGE_TRANSFER_SRC_BIT = 1
 BUFFER_USAGE_UNIFORM_BUFFER_BIT = 16
 COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
 COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT = 4
+COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
 DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
 DESCRIPTOR_TYPE_UNIFORM_BUFFER = 6
 DRIVER_ID_MESA_LLVMPIPE = 13
@@ -1380,7 +1381,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
         c.c_void_p,
     ),
     "vkQueueSubmit": (c.c_int32, c.c_void_p, c.c_uint32, c.POINTER(SubmitInfo), c.c_uint64),
-    "vkResetCommandPool": (c.c_int32, c.c_void_p, c.c_uint64, c.c_uint32),
     "vkResetDescriptorPool": (c.c_int32, c.c_void_p, c.c_uint64, c.c_uint32),
     "vkUpdateDescriptorSets": (
         None,

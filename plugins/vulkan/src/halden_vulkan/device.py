@@ -23,7 +23,7 @@ from halden.backend import (
 from halden_vulkan import declarations as vk
 from halden_vulkan.adapter import Adapter
 from halden_vulkan.allocator import VulkanAllocator
-from halden_vulkan.api import Commands, array, chain
+from halden_vulkan.api import Commands, HotCommands, array, chain
 from halden_vulkan.command_buffer import NativeCommandBuffer
 from halden_vulkan.kernel import VulkanKernel
 from halden_vulkan.pipelines import Pipelines
@@ -34,7 +34,6 @@ from halden_vulkan.transfers import Transfers
 #: The native queues to ask for, as far as the device has them.
 _QUEUES: tuple[Priority, ...] = ("normal", "high", "low", "normal", "normal", "normal")
 _WEIGHTS = {"low": 0.0, "normal": 0.5, "high": 1.0}
-_HOT_COMMANDS = ("vkCmdBindPipeline", "vkCmdPushConstants", "vkCmdDispatch", "vkCmdPipelineBarrier")
 
 
 class VulkanDevice(Device):
@@ -57,7 +56,7 @@ class VulkanDevice(Device):
             queues.setdefault(priority, []).append(NativeQueue(handle))
         self._queues = {priority: itertools.cycle(each) for priority, each in queues.items()}
 
-        self.bare_commands = tuple(map(self.api.bare, _HOT_COMMANDS))
+        self.hot = HotCommands(self.api)
         self.allocator = VulkanAllocator(self.api, adapter)
         self.pipelines = Pipelines(self.api, adapter)
         self.transfers = Transfers(self.pipelines, Target.parse(info.target))

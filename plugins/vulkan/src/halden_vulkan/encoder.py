@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from halden.backend import Command, Copy, Dispatch, Fill, Launch, Triple, Update
 from halden_vulkan import declarations as vk
-from halden_vulkan.api import array
+from halden_vulkan.api import array, failure
 from halden_vulkan.barriers import Accesses, Span
 from halden_vulkan.descriptors import DescriptorPools
 from halden_vulkan.pipelines import Pipeline
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 INLINE_BYTES = 65536
 
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
+_SHADER = vk.SHADER_STAGE_COMPUTE_BIT
+_ONE_TIME = ctypes.byref(
+    vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+)
+_REUSABLE = ctypes.byref(
+    vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+)
 _STAGES = (
     vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
     | vk.PIPELINE_STAGE_TRANSFER_BIT
@@ -41,7 +48,7 @@ _HOST = vk.ACCESS_HOST_READ_BIT | vk.ACCESS_HOST_WRITE_BIT
 def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[Any, ...]:
     """The arguments of a barrier over all memory."""
     memory = vk.MemoryBarrier(srcAccessMask=written, dstAccessMask=accessed)
-    return before, after, 0, 1, ctypes.pointer(memory), 0, None, 0, None
+    return before, after, 0, 1, ctypes.byref(memory), 0, None, 0, None
 
 
 _BETWEEN_KERNELS = _barrier(
@@ -66,14 +73,17 @@ class Encoder:
         self._device = device
         self._api = api = device.api
         self._locate = device.allocator.locate
-        self._bind, self._push, self._dispatch, self._pipeline_barrier = device.bare_commands
+        self._hot = device.hot
         self._scratch = scratch
         self._scratch_used = 0
         self._accesses = Accesses()
         self._bound: Pipeline | None = None
         self._descriptors = DescriptorPools(api)
         self._query = 0
-        pool = vk.CommandPoolCreateInfo(queueFamilyIndex=device.adapter.family)
+        pool = vk.CommandPoolCreateInfo(
+            flags=vk.COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+            queueFamilyIndex=device.adapter.family,
+        )
         self._pool = api.create(api.vkCreateCommandPool, pool)
         self.handle = ctypes.c_void_p()
         wanted = vk.CommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
@@ -81,12 +91,12 @@ class Encoder:
 
     def begin(self, reusable: bool = False) -> None:
         """Starts afresh. The device has finished whatever was recorded before."""
-        api = self._api
-        api.vkResetCommandPool(api.handle, self._pool, 0)
         self._descriptors.reset()
         self._accesses.passed("full")
         self._bound = None
-        api.vkBeginCommandBuffer(self.handle, _REUSABLE if reusable else _ONE_TIME)
+        result = self._hot.begin(self.handle, _REUSABLE if reusable else _ONE_TIME)
+        if result < 0:
+            raise failure("vkBeginCommandBuffer", result)
 
     def close(self) -> None:
         api = self._api
@@ -100,14 +110,14 @@ class Encoder:
 
     def closing_barrier(self) -> None:
         """Must come last before the command buffer is ended. Repeating it does no harm."""
-        self._pipeline_barrier(self.handle, *_AT_END)
+        self._hot.barrier(self.handle, *_AT_END)
 
     def touch(self, spans: Sequence[Span], kernel: bool = False) -> None:
         """Orders the next command, which touches `spans`, after those that it conflicts with."""
         accesses = self._accesses
         if barrier := accesses.barrier_before(spans, kernel):
             arguments = _BETWEEN_KERNELS if barrier == "kernels" else _BETWEEN_COMMANDS
-            self._pipeline_barrier(self.handle, *arguments)
+            self._hot.barrier(self.handle, *arguments)
             accesses.passed(barrier)
         accesses.add(spans, kernel)
 
@@ -173,9 +183,9 @@ class Encoder:
         handle = self.handle
         if pipeline is not self._bound:
             self._bound = pipeline
-            self._bind(handle, _COMPUTE, pipeline.handle)
-        self._push(handle, pipeline.layout.handle, _SHADER, 0, len(constants), constants)
-        self._dispatch(handle, *grid)
+            self._hot.bind(handle, _COMPUTE, pipeline.handle)
+        self._hot.push(handle, pipeline.layout.handle, _SHADER, 0, len(constants), constants)
+        self._hot.dispatch(handle, *grid)
 
     def launch(self, kernel: VulkanKernel, words: Sequence[Any]) -> None:
         packed, spans = kernel.pack(*words), kernel.spans(words)
@@ -218,14 +228,16 @@ class Encoder:
         self.touch(spans, kernel=function.storage_only and not isinstance(command.grid, int))
 
         self._bound = pipeline
-        self._bind(handle, _COMPUTE, pipeline.handle)
+        self._hot.bind(handle, _COMPUTE, pipeline.handle)
         if sets:
             listed = array(ctypes.c_uint64, sets)
             api.vkCmdBindDescriptorSets(
                 handle, _COMPUTE, layout.handle, 0, len(sets), listed, 0, None
             )
         if command.constants:
-            self._push(handle, layout.handle, _SHADER, 0, len(command.constants), command.constants)
+            self._hot.push(
+                handle, layout.handle, _SHADER, 0, len(command.constants), command.constants
+            )
         if isinstance(command.grid, int):
             api.vkCmdDispatchIndirect(handle, *self._locate(command.grid))
         else:
@@ -246,8 +258,3 @@ class Encoder:
         flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
         api.vkGetQueryPoolResults(api.handle, self._query, 0, 1, 8, ctypes.byref(ticks), 8, flags)
         return ticks.value
-
-
-_SHADER = vk.SHADER_STAGE_COMPUTE_BIT
-_ONE_TIME = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
-_REUSABLE = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import queue
 import threading
 import time
@@ -19,9 +20,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from halden.backend import Command, DeviceLostError, Event, HalError, Stream
+from halden.backend import Command, Event, HalError, Stream
 from halden_vulkan import declarations as vk
-from halden_vulkan.api import array, chain
+from halden_vulkan.api import array, chain, failure
 from halden_vulkan.encoder import INLINE_BYTES, Encoder
 
 if TYPE_CHECKING:
@@ -62,6 +63,17 @@ class Submitter:
                 stream.flush_unwatched()
 
 
+class _Wait:
+    """The arguments of a wait for one timeline semaphore."""
+
+    def __init__(self, device: ctypes.c_void_p, semaphore: Any) -> None:
+        self.value, self.nanoseconds = ctypes.c_uint64(), ctypes.c_uint64()
+        info = vk.SemaphoreWaitInfo(
+            semaphoreCount=1, pSemaphores=semaphore, pValues=ctypes.pointer(self.value)
+        )
+        self.arguments = device, ctypes.byref(info), self.nanoseconds
+
+
 class VulkanEvent(Event):
     """A batch that has been submitted."""
 
@@ -99,6 +111,7 @@ class VulkanStream(Stream):
         self.lock = threading.Lock()
         self.scratch = device.allocator.allocate(INLINE_BYTES, "device")
         self._api = api = device.api
+        self._hot = device.hot
         self._queue = native
         kind = vk.SemaphoreTypeCreateInfo(semaphoreType=vk.SEMAPHORE_TYPE_TIMELINE)
         self._semaphore = api.create(api.vkCreateSemaphore, chain(vk.SemaphoreCreateInfo(), kind))
@@ -111,7 +124,9 @@ class VulkanStream(Stream):
         self._waits: dict[int, int] = {}
         self._ended: list[ctypes.c_void_p] = []
         self._open: Encoder | None = None
-        #: Every encoder, oldest first, with the number of the batch that it belongs to.
+        #: An encoder that has been begun ahead of need.
+        self._spare: Encoder | None = None
+        #: The ended encoders, oldest first, each with the number of its batch.
         self._encoders: deque[tuple[int, Encoder]] = deque()
         self._timed: dict[Encoder, VulkanEvent] = {}
 
@@ -122,8 +137,10 @@ class VulkanStream(Stream):
         self._semaphores = array(ctypes.c_uint64, [self._semaphore])
         submission = vk.SubmitInfo(signalSemaphoreCount=1, pSignalSemaphores=self._semaphores)
         self._submission = chain(submission, self._values)
-        #: Spare wait structures, since several threads may wait at once.
-        self._wait_infos: list[tuple[vk.SemaphoreWaitInfo, ctypes.c_uint64]] = []
+        self._submit_arguments = native.handle, 1, ctypes.byref(submission), ctypes.c_uint64()
+        self._buffers: Any = []
+        #: Several threads may wait at once, and each takes one of these.
+        self._idle_waits: list[_Wait] = []
 
     def execute(self, command: Command) -> None:
         with self.lock:
@@ -164,6 +181,9 @@ class VulkanStream(Stream):
         with self.lock:
             self._flush()
             last = self._submitted
+            # The time until the device has finished is free, so the next batch is begun in it.
+            if self._spare is None and last > self._finished:
+                self._spare = self._begin()
         return self.wait_for(last, _DRAIN_SECONDS)
 
     def wait_for(self, value: int, timeout: float) -> bool:
@@ -171,18 +191,15 @@ class VulkanStream(Stream):
             return True
         self.device.check()
         try:
-            info, wanted = self._wait_infos.pop()
+            wait = self._idle_waits.pop()
         except IndexError:
-            wanted = ctypes.c_uint64()
-            info = vk.SemaphoreWaitInfo(
-                semaphoreCount=1, pSemaphores=self._semaphores, pValues=ctypes.pointer(wanted)
-            )
-        wanted.value = value
-        try:
-            result = self._api.vkWaitSemaphores(self._api.handle, info, int(timeout * 1e9))
-        except DeviceLostError as error:
-            raise self.device.lose(error) from None
-        self._wait_infos.append((info, wanted))
+            wait = _Wait(self._api.handle, self._semaphores)
+        wait.value.value = value
+        wait.nanoseconds.value = int(timeout * 1e9)
+        result = self._hot.wait(*wait.arguments)
+        self._idle_waits.append(wait)
+        if result < 0:
+            raise self.device.lose(failure("vkWaitSemaphores", result))
         if result == vk.TIMEOUT:
             return False
         if value > self._finished:
@@ -197,6 +214,9 @@ class VulkanStream(Stream):
                 pass
             for event in self._timed.values():
                 event.collect()
+            if self._spare is not None:
+                self._encoders.append((0, self._spare))
+                self._spare = None
             while self._encoders:
                 self._encoders.pop()[1].close()
         self.device.allocator.free(self.scratch)
@@ -211,23 +231,24 @@ class VulkanStream(Stream):
 
     def encoder(self) -> Encoder:
         """The open command buffer of the batch being gathered."""
-        if self._open is not None:
-            return self._open
-        self.device.check()
-        if self._encoders and self._has_finished(self._encoders[0][0]):
-            encoder = self._encoders.popleft()[1]
+        if self._open is None:
+            self.device.check()
+            self._open, self._spare = self._spare or self._begin(), None
+        return self._open
+
+    def _begin(self) -> Encoder:
+        ended = self._encoders
+        # The newest batch has only just been submitted, so it is not worth asking after.
+        oldest = ended[0][0] if ended else math.inf
+        if oldest <= self._finished or (oldest < self._submitted and self.wait_for(ended[0][0], 0)):
+            encoder = ended.popleft()[1]
             if self._timed and encoder in self._timed:
                 self._timed[encoder].collect()
                 del self._timed[encoder]
         else:
             encoder = Encoder(self.device, self.scratch.address)
-        self._encoders.append((self._submitted + 1, encoder))
         encoder.begin()
-        self._open = encoder
         return encoder
-
-    def _has_finished(self, value: int) -> bool:
-        return value <= self._submitted and self.wait_for(value, 0)
 
     def append(self, recorded: Encoder) -> None:
         """Adds an ended command buffer to the batch."""
@@ -245,24 +266,28 @@ class VulkanStream(Stream):
 
     def _end(self) -> None:
         encoder = self._open
-        if encoder is not None:
-            end = self._api.vkEndCommandBuffer
-            encoder.closing_barrier()
-            self._open = None
-            self._ended += (encoder.handle,)
-            try:
-                end(encoder.handle)
-            except HalError as error:
-                raise self.device.lose(error) from None
+        if encoder is None:
+            return
+        encoder.closing_barrier()
+        self._open = None
+        self._ended += (encoder.handle,)
+        self._encoders += ((self._submitted + 1, encoder),)
+        result = self._hot.end(encoder.handle)
+        if result < 0:
+            raise self.device.lose(failure("vkEndCommandBuffer", result))
 
     def _flush(self) -> None:
-        self._end()
-        if not (self._ended or self._waits):
+        if self._open is not None:
+            self._end()
+        ended, waits = self._ended, self._waits
+        if not (ended or waits):
             return
         self.device.check()
-        info, values, waits = self._submission, self._values, self._waits
-        info.commandBufferCount = len(self._ended)
-        info.pCommandBuffers = (ctypes.c_void_p * len(self._ended))(*self._ended)
+        info, values = self._submission, self._values
+        if len(ended) > len(self._buffers):
+            self._buffers = info.pCommandBuffers = (ctypes.c_void_p * len(ended))()
+        self._buffers[: len(ended)] = ended
+        info.commandBufferCount = len(ended)
         info.waitSemaphoreCount = values.waitSemaphoreValueCount = len(waits)
         if waits:
             info.pWaitSemaphores = array(ctypes.c_uint64, waits)
@@ -270,13 +295,11 @@ class VulkanStream(Stream):
             stages = [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits)
             info.pWaitDstStageMask = array(ctypes.c_uint32, stages)
         self._signal.value = self._submitted + 1
-        submit = self._api.vkQueueSubmit
-        try:
-            with self._queue.lock:
-                self._submitted += 1
-                self._ended, self._waits = [], {}
-                submit(self._queue.handle, 1, info, 0)
-        except HalError as error:
+        with self._queue.lock:
+            self._submitted += 1
+            self._ended, self._waits = [], {}
+            result = self._hot.submit(*self._submit_arguments)
+        if result < 0:
             # Commands that were accepted will never run, so nothing later can be trusted.
-            raise self.device.lose(error) from None
+            raise self.device.lose(failure("vkQueueSubmit", result))
         self._submitted_at = time.perf_counter()
