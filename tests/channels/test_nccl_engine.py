@@ -68,6 +68,15 @@ def test_work_goes_on_the_queues_own_stream(library):
     assert len(streams) == 2
 
 
+def test_context_arrays_migrate_to_and_from_the_streams(library):
+    context = hal.Context([*MOCKS[:2], "cpu:0"])
+    src, dst = context.array([[1, 2], [10, 20]]), context.zeros((2, 4), "int64")
+    for channel in hal.channels(MOCKS[:2]):
+        channel.all_reduce(dst[channel.rank, ::2], src[channel.rank])
+    assert dst.to("cpu:0").numpy(timeout=PATIENCE).tolist() == [[11, 0, 22, 0]] * 2
+    assert library.calls.count("ncclAllReduce") == 2
+
+
 def test_a_lone_rank_never_reaches_its_stream(library):
     channels = hal.channels(MOCKS[:2], timeout=0.3)
     (x,) = all_reduce(channels[:1])
@@ -97,6 +106,7 @@ def test_work_that_sticks_on_a_stream_is_aborted_and_fails_what_follows(library,
         with pytest.raises(hal.DependencyError, match=text):
             done.wait(1, timeout=PATIENCE)
     assert released(library, 2) == ["aborted"] * 2
+    # The other rank may have finished before the abort. If not, its error must be taken.
     with contextlib.suppress(hal.DependencyError, TimeoutError):
         arrays[1].numpy(timeout=PATIENCE)
 
