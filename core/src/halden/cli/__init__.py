@@ -13,6 +13,7 @@ from halden.errors import HalError
 COMMANDS = {
     "info": "list the drivers and their devices, or why a driver is unavailable",
     "check": "run the conformance suite on a device",
+    "bench": "measure a device's launch cost and bandwidth",
     "compile": "compile Python kernels ahead of time into a bundle",
     "inspect": "print what a bundle holds",
     "new-backend": "write a working backend plugin to start from",

@@ -115,5 +115,9 @@ def _direction(copy: Copy, uses: Sequence[Use]) -> str:
         return f"copy from {copy.peer.info.uri}"
     if len(uses) == 1:  # The other side is a staging block.
         return "upload" if uses[0].writes else "download"
-    kinds = tuple(use.block.allocation.memory for use in uses)
-    return {("device", "pinned"): "upload", ("pinned", "device"): "download"}.get(kinds, "copy")
+    match [use.block.allocation.memory for use in uses]:
+        case ["device", "pinned"]:
+            return "upload"
+        case ["pinned", "device"]:
+            return "download"
+    return "copy"

@@ -10,12 +10,15 @@ from halden.runtime.sizes import describe
 from halden.runtime.tracing.events import HOST, Row
 from halden.runtime.tracing.picture import MARK, Picture, Slice
 
+_HEADINGS = "WHERE", "KIND", "NAME", "COUNT", "TOTAL", "MEAN", "LONGEST", "BYTES", "SOURCE"
+
 
 def write_json(file: TextIO, picture: Picture, origin: int, notes: Mapping[str, Any]) -> None:
     file.write(f'{{"displayTimeUnit":"ns","otherData":{json.dumps(notes)},"traceEvents":[')
     encode = json.JSONEncoder(separators=(",", ":")).encode
-    for number, record in enumerate(_records(picture, origin)):
-        file.write((",\n" if number else "\n") + encode(record))
+    lines = map(encode, _records(picture, origin))
+    file.write("\n" + next(lines))
+    file.writelines(",\n" + line for line in lines)
     file.write("\n]}\n")
 
 
@@ -70,7 +73,7 @@ def summary(picture: Picture, nanoseconds: int, dropped: int) -> str:
         if category != "semaphore":
             source = f"{args['file']}:{args['line']}" if "file" in args else ""
             kinds.setdefault((each.row.group, category, name, source), []).append(each)
-    table = [("WHERE", "KIND", "NAME", "COUNT", "TOTAL", "MEAN", "LONGEST", "BYTES", "SOURCE")]
+    table: list[tuple[str, ...]] = [_HEADINGS]
     totals = {key: sum(s.end - s.start for s in slices) for key, slices in kinds.items()}
     for key in sorted(kinds, key=lambda key: -totals[key]):
         slices, total = kinds[key], totals[key]

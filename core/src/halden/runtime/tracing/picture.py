@@ -74,7 +74,8 @@ class Picture:
     def _span(self, span: Span) -> None:
         label, start, end = span.label, span.start, span.end
         self.unfinished += end is None
-        if start is None:
+        # Another open trace may have read the start only after the clocks were aligned.
+        if start is None or (span.clock is not None and span.clock not in self._clocks):
             return
         if span.clock is not None:
             to_host = self._clocks[span.clock]

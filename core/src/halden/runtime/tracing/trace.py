@@ -129,9 +129,9 @@ class Trace:
         notes = {"pid": os.getpid(), "dropped": dropped, "unfinished": picture.unfinished}
         draft = _draft_of(self._path)
         try:
-            with open(draft, "x", encoding="ascii") as file:
+            with draft.open("x", encoding="ascii") as file:
                 export.write_json(file, picture, self._origin, notes)
-            os.replace(draft, self._path)
+            draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)
 
