@@ -172,7 +172,9 @@ class CommandBuffer:
             raise ValueError(
                 f"the command buffer has {len(self._slots)} slots, but got {len(bindings)} bindings"
             )
-        values = [self._word(*pair) for pair in zip(self._slots, bindings, strict=True)]
+        # Kept to the end, since placing one array of a context could otherwise evict another.
+        placed = [self._place(*pair) for pair in zip(self._slots, bindings, strict=True)]
+        values = [entry.address if isinstance(entry, Use) else entry for entry in placed]
         operations = []
         for part in self._segments:
             if isinstance(part, _Segment):
@@ -181,12 +183,13 @@ class CommandBuffer:
                 operations += part.operations(track, functools.partial(_bind, bindings=bindings))
         return operations
 
-    def _word(self, slot: SlotStorage | ScalarSlot, value: Any) -> int:
+    def _place(self, slot: SlotStorage | ScalarSlot, value: Any) -> Use | int:
+        """Where an array is on the device, or the bits of a scalar."""
         check_binding(slot, value)
         name = f"bindings[{slot.number}]"
         if isinstance(slot, SlotStorage):
-            address: int = value._storage.use(value, self._device, Mode.READ, name).address
-            return address
+            use: Use = value._storage.use(value, self._device, Mode.READ, name)
+            return use
         dtype = slot.kind.type.dtype
         if not (type(value) is float and slot.kind.weak):
             value = np.frombuffer(scalar_bytes(value, dtype, name), dtype)[0].item()

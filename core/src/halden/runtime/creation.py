@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from halden.runtime import allocator, current, moves, transfer
+from halden.runtime import allocator, current, moves, scheduler, timeline, transfer
 from halden.runtime import array as arrays
 from halden.runtime import device as devices
 from halden.runtime.interop import borrowing, producers
@@ -68,6 +68,8 @@ def array(
         if not (track.held or track.ready) and source is not target:
             track = transfer.free_track(target)
         transfer.copy(track, result, obj)
+        if track.held:
+            scheduler.submit(timeline.Arrival(track, result._storage))
         return result
     values = host_array(obj, dtype)
     result = empty(values.shape, values.dtype, device)

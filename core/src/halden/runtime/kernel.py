@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _RESERVED = ("over", "groups", "group_size", "queue")
 #: How many signatures have a hot path at once. Each adds a test to the calls of the older ones.
 _MAX_HOT = 6
+#: Generating a hot path costs as much as many calls, so this many must miss before any is replaced.
+_MISSES_TO_REPLACE = 1000
 
 
 class Kernel:
@@ -55,6 +57,7 @@ class Kernel:
         self._positional = inspect.Parameter.KEYWORD_ONLY not in kinds
         self._variants: dict[tuple[DeviceState, Signature], Variant] = {}
         self._hot: dict[Any, Callable[..., None]] = {}
+        self._misses = 0
 
     def __repr__(self) -> str:
         return f"<Kernel {self.__name__}>"
@@ -175,7 +178,10 @@ class Kernel:
         if key in self._hot or not _can_be_hot(variant):
             return
         if len(self._hot) >= _MAX_HOT:
-            self._hot = {}
+            self._misses += 1
+            if self._misses < _MISSES_TO_REPLACE:
+                return
+            self._hot, self._misses = {}, 0
         general = functools.partial(Kernel.__call__, self)
         other = next(reversed(self._hot.values()), general)
         call = self._hot[key] = hot_path.for_signature(variant, values, plain_ints, general, other)

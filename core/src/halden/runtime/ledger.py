@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from halden.runtime.failure import Failure
     from halden.runtime.lane import Lane
     from halden.runtime.operation import Operation
+    from halden.runtime.timeline import Arrival
     from halden.runtime.track import Track
 
 #: Past this many entries, those of one queue merge. That can add a wait, but never drops one.
@@ -46,7 +47,7 @@ NO_LEASE = Lease(None, None, 0, 0, False)  # type: ignore[arg-type]
 class Ledger:
     """The issued, pending and skipped accesses to one range of addresses."""
 
-    __slots__ = ("_room", "leases", "pending", "taints")
+    __slots__ = ("_room", "arrival", "leases", "pending", "taints")
 
     def __init__(self) -> None:
         self.leases: list[Lease] = []
@@ -54,6 +55,8 @@ class Ledger:
         self.pending: dict[tuple[Track, int, int, bool], Operation] = {}
         #: Ranges that skipped work should have written.
         self.taints: dict[tuple[int, int], Failure] = {}
+        #: Set while the copy that gives a new array its values is held.
+        self.arrival: Arrival | None = None
         self._room = _CROWDED
 
     def conflicts(self, low: int, high: int, writes: bool) -> list[Lease]:
@@ -138,7 +141,7 @@ class Ledger:
 
     def admit(self, track: Track, low: int, high: int, writes: bool) -> Lease | None:
         """A granted lease, if the access has nothing to wait for. It removes no other lease."""
-        if self.pending or self.taints or len(self.leases) >= self._room:
+        if self.pending or self.taints or self.arrival or len(self.leases) >= self._room:
             return None
         lane = track.lane
         mine = None

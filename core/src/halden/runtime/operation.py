@@ -29,8 +29,8 @@ _ready_order = itertools.count(1)
 
 class Operation:
     __slots__ = (
-        "_blocked_on", "_busy", "after", "awaits", "caller", "done", "doom", "listeners", "order",
-        "serial", "track", "uses",
+        "_blocked_on", "_busy", "_watched", "after", "awaits", "caller", "done", "doom",
+        "listeners", "order", "serial", "track", "uses",
     )  # fmt: skip
     #: Whether the host itself touches the data, so that waits on the device are not enough.
     on_host = False
@@ -54,6 +54,8 @@ class Operation:
         self.listeners: dict[Callable[[], None], None] = {}
         self._busy = False
         self._blocked_on: Obstacle = None
+        #: The serial of a lane at which a wake-up is still to come.
+        self._watched: tuple[Lane, int] | None = None
 
     # What each kind of operation fills in
 
@@ -66,6 +68,10 @@ class Operation:
 
     def enrol(self) -> None:
         """Called at submission, before any of the submission is queued. It may refuse it."""
+
+    def marks(self) -> list[object]:
+        """Each ledger that it uses, with whether it writes there. None stands for any data."""
+        return [(use.ledger, use.writes) for use in self.uses]
 
     def own_obstacle(self) -> Obstacle:
         return None
@@ -150,6 +156,9 @@ class Operation:
         """It can be repeated."""
         for use in self.uses:
             use.ledger.drop_pending(self)
+        for mark in self.marks():
+            if self.track.latest.get(mark) is self:
+                del self.track.latest[mark]
         self.serial, self.done = self.track.serial, True
         for listener in self.listeners:
             listener()
@@ -186,12 +195,18 @@ class Operation:
         if isinstance(obstacle, Operation):
             obstacle.listeners[self.track.rouse] = None
         elif isinstance(obstacle, tuple):
-            if obstacle != self._blocked_on:
-                obstacle[0].when(obstacle[1], self.track.rouse)
+            if obstacle != self._watched:
+                obstacle[0].when(obstacle[1], self._wake)
+                self._watched = obstacle
         elif callable(obstacle):
             self.run_aside(obstacle)
         self._blocked_on = obstacle
         return False
+
+    def _wake(self) -> None:
+        # The same serial can be in the way again, if more has fallen due at it meanwhile.
+        self._watched = None
+        self.track.rouse()
 
     @property
     def is_next(self) -> bool:
@@ -289,6 +304,17 @@ class Operation:
             and use.low < own.high
             for own in self.uses
         )
+
+
+def backlog_touches(track: Track, use: Use) -> bool:
+    """Whether a queue has held or ready work that may conflict with an access."""
+    latest = track.latest
+    if None in latest:
+        return True
+    if (use.ledger, True) not in latest and not (use.writes and (use.ledger, False) in latest):
+        return False
+    backlog = itertools.chain(reversed(track.held), reversed(track.ready))
+    return any(operation.touches(use) for operation in backlog)
 
 
 def blocked_by(running: Operation) -> dict[Track, int]:

@@ -127,7 +127,7 @@ class Pool:
             ticket = released[0]
             block = getattr(ticket, "block", None)
             if block is not None and block.ticket is ticket:
-                lane = self._disown(block) if block.leases else None
+                lane = self._disown(block) if block.leases or block.taints else None
                 size = block.allocation.nbytes
                 lanes = self._bins.get(size) or self._bins.setdefault(size, {})
                 spares = lanes.get(lane)

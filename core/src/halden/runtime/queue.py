@@ -173,11 +173,13 @@ class Queue:
     async def synchronize_async(self, timeout: float | None = None) -> None:
         """Like `synchronize`, without blocking the event loop."""
         deadline, done = Deadline(timeout), Semaphore()
-        scheduler.submit(Signal(self._track, done, 1))
+        signal = Signal(self._track, done, 1)
+        scheduler.submit(signal, throttle=False)
         await reach_async(done, 1, deadline)
         output.flush()
         self._track.device.check()
         scheduler.raise_failure(self._track)
+        scheduler.raise_if_skipped(signal)
 
     @contextlib.contextmanager
     def timer(self) -> Iterator[Timer]:

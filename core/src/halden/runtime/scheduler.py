@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from halden.errors import DeadlockError, DeviceLostError
 from halden.runtime import output
@@ -17,20 +18,23 @@ _MAX_READY = 1024
 _PATIENCE_SECONDS = 0.05
 
 
-def submit(*operations: Operation) -> None:
-    """Queues operations of one queue, with nothing in between."""
+def submit(*operations: Operation, throttle: bool = True) -> None:
+    """Queues operations of one queue, with nothing in between.
+
+    A caller that goes on to wait for them turns `throttle` off, so that its own timeout holds.
+    """
     track = operations[0].track
     device, lane = track.device, track.lane
     try:
         with locked():
             device.check()
             serial = 0 if track.last_pending() else lane.congestion()
-        if serial and not this_thread.answering_kernel:
+        if serial and throttle and not this_thread.answering_kernel:
             lane.wait(serial, FOREVER, settle=False)
         with LOCK:
             for operation in operations:
                 operation.enrol()
-            for operation in operations:
+            for operation in _after_arrivals(operations):
                 device.check()
                 failure = track.active_failure()
                 if failure is not None:
@@ -43,14 +47,26 @@ def submit(*operations: Operation) -> None:
         with LOCK:
             device.lose(error)
         raise
-    if len(track.ready) > _MAX_READY:
+    if throttle and len(track.ready) > _MAX_READY:
         _slow_down(track)
+
+
+def _after_arrivals(operations: Sequence[Operation]) -> list[Operation]:
+    sequence: list[Operation] = []
+    for operation in operations:
+        for use in operation.uses:
+            arrival = use.ledger.arrival
+            if arrival and arrival.track is not operation.track:
+                sequence.append(arrival.wait_on(operation.track))
+        sequence.append(operation)
+    return sequence
 
 
 def _defer(operation: Operation) -> None:
     track = operation.track
     track.fast = 0
     backlogged[track] = None
+    track.latest.update(dict.fromkeys(operation.marks(), operation))
     if operation.caller is not None:
         operation.caller.adopt(operation)
     if track.held:
@@ -124,7 +140,12 @@ def wait(operation: Operation, deadline: Deadline) -> None:
     track.device.check()
     wait_until_issued(operation, deadline)
     wait_for_serial(track, operation.serial, deadline)
-    if operation.doom is not None:  # Another waiter has had the error, but this work never ran.
+    raise_if_skipped(operation)
+
+
+def raise_if_skipped(operation: Operation) -> None:
+    """Another waiter may have had the queue's error, but this one's work never ran either."""
+    if operation.doom is not None:
         with LOCK:
             error = operation.doom.take()
         raise error
@@ -135,6 +156,8 @@ def synchronize(track: Track, deadline: Deadline) -> None:
     with locked():
         last = track.last_pending()
         serial = track.serial
+        # Skipped work that has been reported already is no news, though it has not left the queue.
+        reported = last is not None and last.doom is not None and not last.doom.active
         epoch = track.epoch if track.fast and len(track.suspects) == 1 else None
     if last is not None:
         track.device.check()
@@ -146,6 +169,8 @@ def synchronize(track: Track, deadline: Deadline) -> None:
         if not epoch.has_news() and epoch.is_open and not (track.failure or output.pending):
             return
     wait_for_serial(track, serial, deadline)
+    if last is not None and not reported:
+        raise_if_skipped(last)
 
 
 def wait_for_serial(track: Track, serial: int, deadline: Deadline) -> None:

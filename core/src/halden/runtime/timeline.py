@@ -13,6 +13,7 @@ from halden.runtime.failure import Failure, remember
 from halden.runtime.operation import Obstacle, Operation
 from halden.runtime.process import to_the_end
 from halden.runtime.semaphore import Semaphore, listen, stop_listening
+from halden.runtime.storage import Storage
 from halden.runtime.track import Track
 
 _numbers = itertools.count()
@@ -91,6 +92,32 @@ class Signal(Operation):
     def skipped(self, failure: Failure) -> None:
         self.semaphore._withdraw(self)
         self.semaphore._fail(failure)
+
+
+class Arrival(Signal):
+    """Follows the copy that gives a new array its values, and holds work on it as long as that is.
+
+    Such work would otherwise be ready first, and find memory that nothing has written.
+    """
+
+    __slots__ = ("_storage",)
+
+    def __init__(self, track: Track, storage: Storage) -> None:
+        super().__init__(track, Semaphore(), 1)
+        self._storage: Storage | None = storage.alias()
+
+    def enrol(self) -> None:
+        if self._storage and self.track.held:
+            self._storage.block.arrival = self
+
+    def became_ready(self) -> None:
+        super().became_ready()
+        if self._storage:
+            self._storage.block.arrival = None
+            self._storage = None
+
+    def wait_on(self, track: Track) -> Wait:
+        return Wait(track, self.semaphore, self.value)
 
 
 class Wait(Operation):

@@ -27,8 +27,8 @@ class Track:
     """Work passes from `held` to `ready` to the lane, and skips each stage that it can."""
 
     __slots__ = (
-        "_roused", "device", "epoch", "failure", "fast", "held", "lane", "number", "public",
-        "ready", "serial", "stalled", "suspects",
+        "_roused", "device", "epoch", "failure", "fast", "held", "lane", "latest", "number",
+        "public", "ready", "serial", "stalled", "suspects",
     )  # fmt: skip
 
     def __init__(self, lane: Lane) -> None:
@@ -46,6 +46,8 @@ class Track:
         self.held: deque[Operation] = deque()
         #: Has its place in the order, but waits on the host for something.
         self.ready: deque[Operation] = deque()
+        #: The last held or ready operation with each of the `Operation.marks`.
+        self.latest: dict[object, Operation] = {}
         #: A head of `ready` that the submitter has already waited for in vain.
         self.stalled: Operation | None = None
         #: The verdicts that its work relies on, each with the first serial that does.

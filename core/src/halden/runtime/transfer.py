@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from halden.backend import Allocation, Copy
 from halden.runtime import current, moves, scheduler, staging, tracer
 from halden.runtime.layout import dense, strided
-from halden.runtime.operation import Operation
+from halden.runtime.operation import Operation, backlog_touches
 from halden.runtime.process import locked
 from halden.runtime.step import Step
 from halden.runtime.storage import Block, Hold, Mode, Storage, View
@@ -29,12 +29,12 @@ _ONE_PIECE = 2 * staging.CHUNK
 _RELAY = 64 << 20
 
 
-def run(track: Track, steps: Sequence[Step]) -> Operation | None:
+def run(track: Track, steps: Sequence[Step], throttle: bool = True) -> Operation | None:
     """Queues steps, and gives the last operation if there is one."""
     operations = [step.operation(track) for step in steps]
     if not operations:
         return None
-    scheduler.submit(*operations)
+    scheduler.submit(*operations, throttle=throttle)
     return operations[-1]
 
 
@@ -50,8 +50,7 @@ def reading_track(view: View, device: DeviceState, mode: Mode = Mode.READ) -> Tr
     if track.held or track.ready:
         use = view._storage.use(view, device, mode, "the array")
         with locked():
-            backlog = (*track.ready, *track.held)
-            if track.failure is None and not any(operation.touches(use) for operation in backlog):
+            if track.failure is None and not backlog_touches(track, use):
                 return Track(track.lane)
     return track
 
@@ -87,7 +86,8 @@ def upload(track: Track, dst: View, values: NDArray[Any], borrow: bool = False) 
         run(track, steps)
         return
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    if not borrow and not (track.held or track.ready or track.failure or use.ledger.pending):
+    waits = track.held or track.ready or track.failure or use.ledger.pending or use.ledger.arrival
+    if not (borrow or waits):
         shown = tracer.on_host("transfer", "upload", bytes=layout.nbytes)
         with take_turn(track, [use], FOREVER) as turn, shown:
             staging.upload(turn, use.address, data)
@@ -118,7 +118,7 @@ def download(
     if not layout.contiguous:
         if layout.high - layout.low > max(2 * layout.nbytes, 1 << 20):
             packed = _temporary(track, src, "pinned")
-            run(track, moves.copy(device, packed, src))
+            run(track, moves.copy(device, packed, src), throttle=False)
             return download(track, packed, deadline)
         hull = download(track, moves.as_bytes(src), deadline)
         return np.ndarray(layout.shape, layout.dtype, hull, -layout.low, layout.strides).copy()
@@ -195,6 +195,6 @@ def _temporary(track: Track, like: View, memory: Any = "device") -> View:
 
 
 def _copy_and_wait(track: Track, dst: View, src: View, deadline: Deadline) -> None:
-    operation = run(track, moves.copy(track.device, dst, src))
+    operation = run(track, moves.copy(track.device, dst, src), throttle=False)
     if operation is not None:
         scheduler.wait(operation, deadline)

@@ -96,6 +96,12 @@ class HostCall(Operation):
         self._submitted: dict[Track, Operation] = {}
         self.label = label
 
+    def marks(self) -> list[object]:
+        return super().marks() or [None]
+
+    def skipped(self, failure: Failure) -> None:
+        self._function = None
+
     def adopt(self, operation: Operation) -> None:
         if not self.done and operation.track is not self.track:
             self._submitted[operation.track] = operation
@@ -150,7 +156,8 @@ class Turn(Operation):
         return False
 
     def step(self) -> bool:
-        if self._abandoned:
+        # A migration that was started for it must end before later writes can begin.
+        if self._abandoned and not self._busy:
             self.finish()
             return True
         return not self.started and super().step()
@@ -181,7 +188,7 @@ class Turn(Operation):
 
     def _begin(self, deadline: Deadline) -> None:
         track = self.track
-        scheduler.submit(self)
+        scheduler.submit(self, throttle=False)
         with locked():
             # Spares the hop to the release thread. Every prefix of it is safe.
             if self.is_next and not (self.started or self.done):
@@ -214,12 +221,19 @@ class Turn(Operation):
 def take_turn(track: Track, uses: Sequence[Use], deadline: Deadline) -> Iterator[Turn]:
     """Waits until earlier and conflicting work is on the device, and keeps later work back."""
     turn = Turn(track, uses)
-    outer = this_thread.running
+
+    def end() -> None:
+        # The turns of asyncio tasks need not end in the order in which they began.
+        this_thread.running = tuple(other for other in this_thread.running if other is not turn)
+        with LOCK:
+            turn._end()
+
+    # Not `finally`, where an interrupt of the wait for the lock would block the queue for good.
     try:
         turn._begin(deadline)
-        this_thread.running = (*outer, turn)
+        this_thread.running = (*this_thread.running, turn)
         yield turn
-    finally:
-        this_thread.running = outer
-        with LOCK:
-            to_the_end(turn._end)
+        end()
+    except BaseException:
+        to_the_end(end)
+        raise
