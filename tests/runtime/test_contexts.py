@@ -175,3 +175,17 @@ def test_range_sets_agree_with_sets_of_bytes():
             pairs, members = ranges.without(pairs, ranges.span(low, high)), members - inside
         assert [n for start, end in pairs for n in range(start, end)] == sorted(members)
         assert len(pairs) == sum(n - 1 not in members for n in members)
+
+
+def test_one_array_passes_through_cuda_vulkan_and_the_cpu(require_driver):
+    require_driver("cuda")
+    require_driver("vulkan")
+    context = hal.Context(["cuda", "vulkan", "cpu"])
+    expected = np.arange(5_000_000, dtype="int32")
+    x = context.array(expected)
+    for turn, device in enumerate(context.devices * 2):
+        on(device, x, x, 2, turn, over=x.size)
+        expected = 2 * expected + turn
+    assert_holds(x, expected)
+    assert context.stats().moved == 5 * x.nbytes
+    Program(0, context.devices, context.array).run(250)
