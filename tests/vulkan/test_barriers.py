@@ -11,19 +11,19 @@ from halden_vulkan.barriers import MAX_SPANS, Accesses, waves
 from halden_vulkan.kernel import span_finder
 
 
-def place(commands, kernels):
+def place(commands, kinds):
     """The kind of barrier before each command that has one."""
     accesses, placed = Accesses(), {}
-    for index, (spans, kernel) in enumerate(zip(commands, kernels, strict=True)):
-        if barrier := accesses.barrier_before(spans, kernel):
-            placed[index] = barrier
-            accesses.passed(barrier)
-        accesses.add(spans, kernel)
+    for index, (spans, kind) in enumerate(zip(commands, kinds, strict=True)):
+        if accesses.needs_barrier(spans, kind):
+            placed[index] = kind
+            accesses.passed(kind)
+        accesses.add(spans)
     return placed
 
 
 def barriers_before(commands):
-    return list(place(commands, [True] * len(commands)))
+    return list(place(commands, ["plain"] * len(commands)))
 
 
 def conflicts(first, second):
@@ -71,30 +71,28 @@ def test_every_conflict_has_a_barrier_and_every_barrier_a_conflict(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_conflict_with_a_transfer_has_a_full_barrier(seed):
+def test_a_command_that_needs_a_full_barrier_gets_one_after_every_conflict(seed):
     rng = random.Random(seed)
     commands = random_commands(rng)
-    kernels = [rng.random() < 0.8 for _ in commands]
-    placed = place(commands, kernels)
+    kinds = rng.choices(["plain", "plain", "full"], k=len(commands))
+    placed = place(commands, kinds)
     for first, second in itertools.combinations(range(len(commands)), 2):
         if conflicts(commands[first], commands[second]):
-            enough = {"full", "kernels"} if kernels[first] and kernels[second] else {"full"}
-            assert enough & {placed.get(index) for index in range(first + 1, second + 1)}
+            between = {placed.get(index) for index in range(first + 1, second + 1)}
+            assert {"full", kinds[second]} & between
 
 
-def test_a_chain_of_kernels_has_the_cheaper_barriers():
-    kernels = [False, True, True, True, False]
-    placed = place([[(0, 8, True)]] * 5, kernels)
-    assert placed == {1: "full", 2: "kernels", 3: "kernels", 4: "full"}
+def test_an_earlier_command_buffer_counts_as_a_conflict_only_for_a_full_barrier():
+    apart = [[(0, 8, True)], [(8, 16, True)], [(16, 24, True)]]
+    assert place(apart, ["plain", "full", "full"]) == {1: "full"}
 
 
 def test_separating_needs_one_barrier_whatever_is_touched():
     accesses = Accesses()
-    accesses.add((), kernel=False)
     accesses.separate()
-    assert accesses.barrier_before((), kernel=True) == "full"
-    accesses.passed("full")
-    assert accesses.barrier_before((), kernel=True) is None
+    assert accesses.needs_barrier((), "plain")
+    accesses.passed("plain")
+    assert not accesses.needs_barrier((), "plain")
 
 
 def test_endless_independent_commands_are_not_remembered_forever():

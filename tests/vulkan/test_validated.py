@@ -53,7 +53,7 @@ def test_a_missing_barrier_fails_a_validated_run(validated):
         from halden.backend import Fill
         from halden_vulkan.barriers import Accesses
 
-        Accesses.barrier_before = lambda *arguments: None
+        Accesses.needs_barrier = lambda *arguments: False
         device = hal.device("vulkan").backend
         stream, block = device.create_stream("normal"), device.allocator.allocate(4, "device")
         for _ in range(2):

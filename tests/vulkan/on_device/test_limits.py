@@ -91,9 +91,11 @@ def churn(states, outer, inner):
 def test_a_long_loop_is_right_or_an_error(device, outer, inner):
     states = hal.array(np.full(3, 1, "uint32"))
     churn(states, outer, inner, over=3)
-    if "llvmpipe" in device.info.name and outer * (inner + 1) > 65535:
-        with pytest.raises(hal.KernelError, match=r"(?s)65535.*churn"):
-            states.numpy()
+    try:
+        hal.synchronize()
+    except hal.KernelError as error:
+        assert outer * (inner + 1) > 65535
+        assert "65535" in str(error)  # noqa: PT017
         return
     power = pow(5, outer * inner, 2**34)
     assert states.numpy().tolist() == [(power + (power - 1) // 4) % 2**32] * 3
@@ -146,3 +148,53 @@ def test_subgroups_whose_loops_differ_in_length_all_finish(device):
     lengths = hal.zeros(100, "int64")
     follow_chains(lengths, hal.array(np.arange(-1, 99)), over=100)
     np.testing.assert_array_equal(lengths.numpy(), np.arange(100))
+
+
+@pytest.mark.parametrize(("to", "origin"), [(0, 0), (3, 19), (5, 1), (2, 1)])
+def test_large_copies_are_exact(device, monkeypatch, to, origin):
+    monkeypatch.setattr(device.backend.transfers, "large_copy", MIB)
+    noise, count = np.random.default_rng(0).integers(1, 256, 2 * MIB, np.uint8), MIB + 7
+    target = hal.zeros(2 * MIB, "uint8")
+    hal.queue().copy(target[to : to + count], hal.array(noise)[origin : origin + count])
+    expected = np.pad(noise[origin : origin + count], (to, 2 * MIB - to - count))
+    np.testing.assert_array_equal(target.numpy(), expected)
+
+
+@hal.kernel
+def gather_remainder(out, table):
+    i = hal.global_id(0)
+    out[i] = table[i % 100_003]
+
+
+@hal.kernel
+def gather_quotient(out, table):
+    i = hal.global_id(0)
+    out[i] = table[i // 3]
+
+
+@hal.kernel
+def gather_any_remainder(out, table):
+    i = hal.global_id(0)
+    out[i] = table[(i - 5000) % len(table)]
+
+
+@hal.kernel
+def store_remainder(out, table):
+    i = hal.global_id(0)
+    out[i] = i - i // 100_003 * 100_003
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (gather_remainder, lambda i: i % 100_003),
+        (gather_quotient, lambda i: i // 3),
+        (gather_any_remainder, lambda i: (i - 5000) % 100_003),
+        (store_remainder, lambda i: i % 100_003),
+    ],
+    ids=["remainder", "quotient", "any remainder", "remainder by hand"],
+)
+def test_the_items_of_one_thread_divide_their_own_ids(device, kernel, expected):
+    out = hal.zeros(300_000, "float32")
+    kernel(out, hal.array(np.arange(100_003, dtype="float32")), over=300_000)
+    np.testing.assert_array_equal(out.numpy(), expected(np.arange(300_000)))

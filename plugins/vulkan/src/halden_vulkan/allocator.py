@@ -131,13 +131,18 @@ class VulkanAllocator(Allocator):
         # Sorted by address, and replaced rather than changed, so `locate` needs no lock.
         self._blocks: tuple[Block, ...] = ()
 
-    def locate(self, address: int) -> tuple[int, int]:
-        """The VkBuffer that holds an address of a live allocation, and the offset into it."""
+    def block(self, address: int) -> Block:
+        """The block that holds an address of a live allocation."""
         blocks = self._blocks
         index = bisect.bisect(blocks, address, key=_ADDRESS) - 1
         if index < 0 or address >= blocks[index].address + blocks[index].size:
             raise ValueError(f"address {address:#x} is in no allocation of {self._adapter.name}")
-        return blocks[index].buffer, address - blocks[index].address
+        return blocks[index]
+
+    def locate(self, address: int) -> tuple[int, int]:
+        """The VkBuffer that holds an address, and the offset into it."""
+        block = self.block(address)
+        return block.buffer, address - block.address
 
     def allocate(self, nbytes: int, memory: MemoryKind) -> Allocation:
         size = -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT

@@ -13,32 +13,27 @@ Span = tuple[int, int, bool]
 #: Past this many spans a barrier is cheaper than looking for conflicts.
 MAX_SPANS = 48
 
-#: A "kernels" barrier orders only kernels, and only their loads and stores. It spares the device
-#: from flushing the caches that transfers, uniform buffers and indirect grids go through.
-Barrier = Literal["kernels", "full"]
+#: A "plain" barrier shows earlier writes to later transfers and to the loads and stores of later
+#: kernels. A "full" one also shows them to uniform buffers and indirect grids, and takes twice as
+#: long on NVIDIA's GPUs.
+Barrier = Literal["plain", "full"]
 
 
 class Accesses:
-    """What has happened since the last barrier.
+    """What has happened since the last barrier. A command buffer starts after a plain one.
 
-    For each command: ask `barrier_before`, record any barrier and report it to `passed`, and then
-    `add` the command. `kernel` says that a "kernels" barrier covers all that the command does.
+    For each command: ask `needs_barrier`, record any barrier and report it to `passed`, and then
+    `add` the command's spans.
     """
 
     def __init__(self) -> None:
-        self.passed("full")
+        self.passed("plain")
 
-    def barrier_before(self, spans: Sequence[Span], kernel: bool) -> Barrier | None:
-        if not kernel:
-            # The spans from before a "kernels" barrier are forgotten, so any might conflict.
-            return "full" if self._last == "kernels" or self._conflict(spans) else None
-        if self._conflict(spans):
-            return "kernels" if self._only_kernels else "full"
-        return None
-
-    def _conflict(self, spans: Sequence[Span]) -> bool:
+    def needs_barrier(self, spans: Sequence[Span], kind: Barrier) -> bool:
+        """Whether a command needs one first. `kind` is the least that covers all its accesses."""
         earlier = self._spans
-        if self._separate or len(earlier) > MAX_SPANS:
+        # The spans from before a plain barrier are forgotten, so any of them might conflict.
+        if self._separate or len(earlier) > MAX_SPANS or (kind, self._last) == ("full", "plain"):
             return True
         for start, end, writes in spans:
             for earlier_start, earlier_end, earlier_writes in earlier:
@@ -46,14 +41,12 @@ class Accesses:
                     return True
         return False
 
-    def passed(self, barrier: Barrier) -> None:
-        self._last = barrier
+    def passed(self, kind: Barrier) -> None:
+        self._last = kind
         self._spans: list[Span] = []
-        self._only_kernels = True
         self._separate = False
 
-    def add(self, spans: Sequence[Span], kernel: bool) -> None:
-        self._only_kernels &= kernel
+    def add(self, spans: Sequence[Span]) -> None:
         self._spans += spans
 
     def separate(self) -> None:

@@ -77,7 +77,7 @@ class NativeCommandBuffer(CommandBuffer):
                 if not rebindable and kernel.direct is not None:
                     # The table's first word holds the status block's address, as its route does.
                     packed = kernel.pack(self._table.address, *command.words[1:])
-                    encoder.touch((), kernel=True)
+                    encoder.touch(())
                     for extra, grid in kernel.pieces(command.shape):
                         encoder.run(kernel.direct, extra + packed, grid)
                     return
@@ -90,7 +90,7 @@ class NativeCommandBuffer(CommandBuffer):
                 transfers.copy(encoder, InTable(words), InTable(words + 8), command.nbytes)
             case Update() if rebindable:
                 staged, nbytes = encoder.stage(command.data), len(command.data)
-                encoder.touch(((staged, staged + nbytes, False),), kernel=True)
+                encoder.touch(((staged, staged + nbytes, False),))
                 transfers.copy(encoder, InTable(words), staged, nbytes)
             case _:
                 encoder.encode(command)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from halden.backend import Command, Copy, Dispatch, Fill, Launch, Triple, Update
 from halden_vulkan import declarations as vk
 from halden_vulkan.api import array, failure
-from halden_vulkan.barriers import Accesses, Span
+from halden_vulkan.barriers import Accesses, Barrier, Span
 from halden_vulkan.descriptors import DescriptorPools
 from halden_vulkan.pipelines import Pipeline
 
@@ -30,35 +30,23 @@ _ONE_TIME = ctypes.byref(
 _REUSABLE = ctypes.byref(
     vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
 )
-_STAGES = (
-    vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
-    | vk.PIPELINE_STAGE_TRANSFER_BIT
-    | vk.PIPELINE_STAGE_DRAW_INDIRECT_BIT
-)
+_STAGES = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
-_READS = (
-    vk.ACCESS_SHADER_READ_BIT
-    | vk.ACCESS_UNIFORM_READ_BIT
-    | vk.ACCESS_TRANSFER_READ_BIT
-    | vk.ACCESS_INDIRECT_COMMAND_READ_BIT
-)
-_HOST = vk.ACCESS_HOST_READ_BIT | vk.ACCESS_HOST_WRITE_BIT
+_READS = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
+_INDIRECT = vk.PIPELINE_STAGE_DRAW_INDIRECT_BIT
 
 
-def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[Any, ...]:
-    """The arguments of a barrier over all memory."""
-    memory = vk.MemoryBarrier(srcAccessMask=written, dstAccessMask=accessed)
-    return before, after, 0, 1, ctypes.byref(memory), 0, None, 0, None
+def _barrier(stage: int = 0, access: int = 0) -> tuple[Any, ...]:
+    """The arguments of a plain barrier over all memory that also covers a further stage."""
+    memory = vk.MemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES | access)
+    return _STAGES | _INDIRECT, _STAGES | stage, 0, 1, ctypes.byref(memory), 0, None, 0, None
 
 
-_BETWEEN_KERNELS = _barrier(
-    vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT,
-    vk.ACCESS_SHADER_WRITE_BIT,
-    vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT,
-    vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_SHADER_WRITE_BIT,
-)
-_BETWEEN_COMMANDS = _barrier(_STAGES, _WRITES, _STAGES, _READS | _WRITES)
-_AT_END = _barrier(_STAGES, _WRITES, _STAGES | vk.PIPELINE_STAGE_HOST_BIT, _READS | _WRITES | _HOST)
+_BARRIERS = {
+    "plain": _barrier(),
+    "full": _barrier(_INDIRECT, vk.ACCESS_INDIRECT_COMMAND_READ_BIT | vk.ACCESS_UNIFORM_READ_BIT),
+}
+_AT_END = _barrier(vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT | vk.ACCESS_HOST_WRITE_BIT)
 
 
 class Encoder:
@@ -78,6 +66,7 @@ class Encoder:
         self._scratch_used = 0
         self._accesses = Accesses()
         self._bound: Pipeline | None = None
+        self._pushed = b""
         self._descriptors = DescriptorPools(api)
         self._query = 0
         pool = vk.CommandPoolCreateInfo(
@@ -92,8 +81,8 @@ class Encoder:
     def begin(self, reusable: bool = False) -> None:
         """Starts afresh. The device has finished whatever was recorded before."""
         self._descriptors.reset()
-        self._accesses.passed("full")
-        self._bound = None
+        self._accesses.passed("plain")
+        self._bound, self._pushed = None, b""
         result = self._hot.begin(self.handle, _REUSABLE if reusable else _ONE_TIME)
         if result < 0:
             raise failure("vkBeginCommandBuffer", result)
@@ -112,14 +101,13 @@ class Encoder:
         """Must come last before the command buffer is ended. Repeating it does no harm."""
         self._hot.barrier(self.handle, *_AT_END)
 
-    def touch(self, spans: Sequence[Span], kernel: bool = False) -> None:
+    def touch(self, spans: Sequence[Span], kind: Barrier = "plain") -> None:
         """Orders the next command, which touches `spans`, after those that it conflicts with."""
         accesses = self._accesses
-        if barrier := accesses.barrier_before(spans, kernel):
-            arguments = _BETWEEN_KERNELS if barrier == "kernels" else _BETWEEN_COMMANDS
-            self._hot.barrier(self.handle, *arguments)
-            accesses.passed(barrier)
-        accesses.add(spans, kernel)
+        if accesses.needs_barrier(spans, kind):
+            self._hot.barrier(self.handle, *_BARRIERS[kind])
+            accesses.passed(kind)
+        accesses.add(spans)
 
     def encode(self, command: Command) -> None:
         match command:
@@ -135,8 +123,13 @@ class Encoder:
                 self.dispatch(command)
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:
-        (to_buffer, to_offset), (from_buffer, from_offset) = self._locate(dst), self._locate(src)
         self.touch(((dst, dst + nbytes, True), (src, src + nbytes, False)))
+        transfers, block = self._device.transfers, self._device.allocator.block
+        by_words = nbytes >= transfers.large_copy and (dst - src) % 4 == 0
+        if by_words and block(dst).kind == block(src).kind == "device":
+            transfers.copy(self, dst, src, nbytes)
+            return
+        (to_buffer, to_offset), (from_buffer, from_offset) = self._locate(dst), self._locate(src)
         region = vk.BufferCopy(from_offset, to_offset, nbytes)
         self._api.vkCmdCopyBuffer(self.handle, from_buffer, to_buffer, 1, region)
 
@@ -163,7 +156,7 @@ class Encoder:
         """Vulkan's own command repeats one 32-bit word, between aligned ends."""
         eight = pattern * (8 // len(pattern))
         if eight[:4] != eight[4:]:
-            self.touch(((dst, dst + nbytes, True),), kernel=True)
+            self.touch(((dst, dst + nbytes, True),))
             self._device.transfers.fill(self, dst, nbytes, eight)
             return
         head = min(-dst % 4, nbytes)
@@ -184,14 +177,17 @@ class Encoder:
         if pipeline is not self._bound:
             self._bound = pipeline
             self._hot.bind(handle, _COMPUTE, pipeline.handle)
-        self._hot.push(handle, pipeline.layout.handle, _SHADER, 0, len(constants), constants)
+        if constants != self._pushed:
+            layout, size = pipeline.layout.handle, len(constants)
+            self._pushed = constants
+            self._hot.push(handle, layout, _SHADER, 0, size, constants)
         self._hot.dispatch(handle, *grid)
 
     def launch(self, kernel: VulkanKernel, words: Sequence[Any]) -> None:
         packed, spans = kernel.pack(*words), kernel.spans(words)
         pieces = kernel.pieces(words[kernel.shape])
         if kernel.direct is not None:
-            self.touch(spans, kernel=True)
+            self.touch(spans)
             for extra, grid in pieces:
                 self.run(kernel.direct, extra + packed, grid)
             return
@@ -208,7 +204,7 @@ class Encoder:
             staged = self.stage(extra)
             spans = [*spans, (staged, staged + len(extra), False)]
             extra = struct.pack("=Q", staged)
-        self.touch(spans, kernel=True)
+        self.touch(spans)
         self.run(kernel.from_table(), extra + struct.pack("=Q", table), grid)
 
     def dispatch(self, command: Dispatch) -> None:
@@ -225,9 +221,10 @@ class Encoder:
         if isinstance(command.grid, int):
             spans.append((command.grid, command.grid + 12, False))
         sets = self._descriptors.write(layout, ranges)
-        self.touch(spans, kernel=function.storage_only and not isinstance(command.grid, int))
+        plain = function.storage_only and not isinstance(command.grid, int)
+        self.touch(spans, "plain" if plain else "full")
 
-        self._bound = pipeline
+        self._bound, self._pushed = pipeline, b""
         self._hot.bind(handle, _COMPUTE, pipeline.handle)
         if sets:
             listed = array(ctypes.c_uint64, sets)

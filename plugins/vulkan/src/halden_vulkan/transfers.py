@@ -1,10 +1,12 @@
 """Fills and copies by a built-in kernel, for what Vulkan's transfer commands cannot do.
 
-Those have no 8-byte patterns, and fix their addresses when they are recorded.
+Those have no 8-byte patterns, and fix their addresses when they are recorded. On an NVIDIA H100,
+Vulkan's copy also reaches under a third of the memory's bandwidth.
 """
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import TYPE_CHECKING
 
@@ -38,6 +40,8 @@ class Transfers:
         self._pipelines = pipelines
         self._target = target
         self._pipeline: Pipeline | None = None
+        #: The size from which the kernel takes over copies within device memory.
+        self.large_copy = math.inf if target.software else 1 << 20
 
     def fill(self, encoder: Encoder, dst: int | InTable, nbytes: int, pattern: bytes) -> None:
         """Repeats eight bytes."""
@@ -60,5 +64,5 @@ class Transfers:
         pieces = -(-nbytes // PIECE_BYTES) + 1
         groups = -(-pieces // GROUP_ITEMS)
         grid = min(groups, ROW_GROUPS), -(-groups // ROW_GROUPS), 1
-        encoder.touch((), kernel=True)
+        encoder.touch(())
         encoder.run(self._pipeline, struct.pack("=4Q", dst, src, nbytes, mode), grid)

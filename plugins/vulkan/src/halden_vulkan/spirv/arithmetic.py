@@ -81,7 +81,8 @@ class Arithmetic:
             return floats.narrow(number.bits_as(Type.U32), Type.F32, Type.F16)
         half = number.to(Type.F16).id
         pair = builder.result("CompositeConstruct", builder.module.vector(Type.F16, 2), half, half)
-        return builder.value("Bitcast", Type.U32, pair) & 0xFFFF
+        # Given the chance, NVIDIA's driver merges operations and skips this rounding between them.
+        return builder.value("Bitcast", Type.U32, pair) & 0xFFFF | unknown_zero(builder)
 
     def unary(self, op: str, value: Value, type: Type) -> Value:
         if type is Type.BOOL:
@@ -152,7 +153,8 @@ class Arithmetic:
             routine = floats.divide_with_fma if target.fma else floats.divide
             return self._builder.subroutine(routine, a, b)
         # The driver may not fuse, since that leave would also let it reassociate.
-        if target.fma and op in {"add", "sub"}:
+        # `Fma` flushes subnormal float32 values, so only float64 is fused.
+        if target.fma and a.type is Type.F64 and op in {"add", "sub"}:
             if factors := self._factors.get(a.id):
                 return floats.fused(*factors, b if op == "add" else -b)
             if factors := self._factors.get(b.id):
@@ -196,7 +198,7 @@ class Arithmetic:
         elif name == "sqrt" and self._target.ieee:
             result = arguments[0].glsl("Sqrt")
         elif name == "fma" and self._target.fma:
-            result = floats.fused(*arguments)
+            result = self._builder.subroutine(floats.multiply_add_with_fma, *arguments)
         elif name == "sqrt":
             result = self._builder.subroutine(floats.square_root, *arguments)
         else:

@@ -75,10 +75,12 @@ class Value:
         return self.binary("div", other)
 
     def __mod__(self, other: Operand) -> Value:
-        """C's remainder. Vulkan leaves that of negative numbers undefined, but not the quotient."""
-        if self.type.is_signed:
-            return self - self / other * other
-        return self.builder.value("UMod", self.type, self.id, self.like(other).id)
+        """C's remainder. Vulkan leaves that of negative numbers undefined."""
+        if not self.type.is_signed:
+            return self.builder.value("UMod", self.type, self.id, self.like(other).id)
+        a, b = ((each < 0).select(-each, each) for each in (self, self.like(other)))
+        magnitude = self.builder.value("UMod", self.type, a.id, b.id)
+        return (self < 0).select(-magnitude, magnitude)
 
     def __and__(self, other: Operand) -> Value:
         return self.binary("and", other)

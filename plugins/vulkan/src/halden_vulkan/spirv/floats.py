@@ -178,6 +178,20 @@ def fused(a: Value, b: Value, c: Value) -> Value:
     return a.builder.exact(a.glsl("Fma", b, c))
 
 
+def multiply_add_with_fma(x: Value, y: Value, z: Value) -> Value:
+    """NVIDIA's float32 `Fma` flushes subnormal numbers, whatever the float controls say."""
+    builder, form, result = x.builder, FORMATS[x.type], fused(x, y, z)
+    if x.type is Type.F64:
+        return result
+    least_normal = 1 << form.fraction
+    safe = result.bits_as(form.unsigned) & form.sign - 1 > least_normal
+    for operand in (x, y, z):
+        safe &= (operand.bits_as(form.unsigned) & form.sign - 1) - 1 >= least_normal - 1
+    return builder.either(
+        safe, x.type, lambda: result, lambda: builder.subroutine(multiply_add, x, y, z)
+    )
+
+
 def square_root(value: Value) -> Value:
     kind, form = value.type, FORMATS[value.type]
     a = _parts(value)
