@@ -1,6 +1,11 @@
 """Memory that changes hands carries nothing over, and nothing writes to it late."""
 
+import asyncio
+import gc
+import sys
 import threading
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -70,3 +75,24 @@ def test_a_migration_whose_reader_gave_up_does_not_undo_a_later_write(new_mock, 
         go.set()
     assert fetched.wait(PATIENCE)
     assert_holds(x[:8], 7)
+
+
+def test_dropping_an_array_or_a_task_runs_no_python_that_could_swallow_an_interrupt(mock):
+    async def use_queue():
+        return hal.queue()
+
+    async def make_task():
+        task = asyncio.create_task(use_queue())
+        await task
+        return task
+
+    task, called = asyncio.run(make_task()), []
+    callbacks = [reference.__callback__ for reference in weakref.getweakrefs(task)]
+    assert sum(isinstance(callback, types.FunctionType) for callback in callbacks) <= 1  # asyncio's
+    with mock.allocator.scope():
+        arrays = [hal.empty(4), hal.Context([mock]).empty(4)]
+        gc.collect()
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+        arrays.clear()
+        sys.setprofile(None)
+    assert called == []

@@ -1,6 +1,7 @@
 """Every waiter wakes, keeps to its timeout, and is told the truth about its work."""
 
 import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +9,11 @@ import numpy as np
 import pytest
 
 import halden as hal
-from halden.runtime import process, scheduler, work
+from halden.runtime import failure, process, scheduler, work
 from halden.runtime.lane import CHECKPOINT_SPAN
 from halden.runtime.operation import Operation
 from halden.runtime.timeline import Signal
-from halden.runtime.waiting import this_thread
+from halden.runtime.waiting import Alarm, this_thread
 from halden.testing.conformance.workloads import MIB, PATIENCE, affine, assert_holds, ints
 
 
@@ -160,3 +161,31 @@ def test_map_blocks_of_two_tasks_may_end_in_any_order(mock):
     assert len(this_thread.running) == 1
     second.__exit__(None, None, None)
     assert this_thread.running == ()
+
+
+def test_an_error_that_passes_through_many_queues_to_a_waiter_is_not_logged(device, caplog):
+    links = [hal.Semaphore() for _ in range(151)]
+    for before, after in itertools.pairwise(links):
+        device.queue().submit(wait=[(before, 1)], signal=[(after, 1)])
+    error = OSError("gone")
+    links[0].fail(error)
+    drain_release_thread()
+    with pytest.raises(hal.DependencyError):
+        links[-1].wait(1, PATIENCE)
+    failure.log_unraised()
+    assert not [record for record in caplog.records if record.exc_info[1] is error]
+
+
+def test_a_wait_for_many_semaphores_wakes_once(monkeypatch):
+    semaphores, rings = [hal.Semaphore() for _ in range(20)], []
+    ring, sleep = Alarm.ring, Alarm.sleep
+
+    def signal_then_sleep(alarm, deadline):
+        for semaphore in semaphores:
+            semaphore.signal(1)
+        return sleep(alarm, deadline)
+
+    monkeypatch.setattr(Alarm, "ring", lambda alarm: (rings.append(1), ring(alarm)))
+    monkeypatch.setattr(Alarm, "sleep", signal_then_sleep)
+    hal.wait_all([(semaphore, 1) for semaphore in semaphores], PATIENCE)
+    assert len(rings) == 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
@@ -14,6 +13,7 @@ from halden.runtime import current, sizes
 from halden.runtime.layout import dense
 from halden.runtime.pool import Pool
 from halden.runtime.storage import Storage, View
+from halden.runtime.weak_set import WeakSet
 
 if TYPE_CHECKING:
     from halden.runtime.device_state import DeviceState
@@ -29,7 +29,7 @@ class AllocationScope:
         self._outer = outer
         self._owner = current.owner()
         # Weak, so that a loop of temporaries inside the block stays flat.
-        self._storages: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._storages: WeakSet[Storage] = WeakSet()
 
     def keep(self, view: _V) -> _V:
         """Spares an array or buffer, and gives it back. An enclosing scope takes it over."""

@@ -52,6 +52,12 @@ def scalar_type(value: Any) -> ScalarType | None:
     return None
 
 
+def refuse_slots(values: Sequence[Any], names: Sequence[str]) -> None:
+    for value, name in zip(values, names, strict=True):
+        if isinstance(value, ScalarSlot):
+            raise TypeError(f"{name} is a slot, which only its own command buffer can record")
+
+
 def classify(value: Any, name: str) -> ArgumentType:
     if isinstance(value, View):
         layout = value._layout
@@ -61,6 +67,8 @@ def classify(value: Any, name: str) -> ArgumentType:
                 f"{MAX_RANK} axes"
             )
         return layout.kind
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"{name} is a NumPy array, which cannot be recorded; pass hal.array(x)")
     kind = value.kind if isinstance(value, ScalarSlot) else scalar_type(value)
     if kind is None:
         raise TypeError(

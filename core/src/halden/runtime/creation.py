@@ -83,5 +83,7 @@ def array(
 
 def host_array(obj: Any, dtype: DTypeLike | None) -> np.ndarray[Any, Any]:
     """Host values in a type that a device can hold."""
+    if isinstance(obj, arrays.Buffer):
+        obj = obj.numpy()
     values = moves.to_numpy(obj, None if dtype is None else check_dtype(dtype))
     return values.astype(check_dtype(values.dtype), copy=False)

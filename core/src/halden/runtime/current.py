@@ -43,7 +43,9 @@ class _Thread(threading.local):
 _NO_SCOPE = Scope(None, None, None)
 _scope: ContextVar[Scope] = ContextVar("halden.scope", default=_NO_SCOPE)
 _thread = _Thread()
-_task_queues: weakref.WeakKeyDictionary[Any, dict[DeviceState, Queue]] = weakref.WeakKeyDictionary()
+# Not a WeakKeyDictionary, whose callback is Python code and could swallow a Ctrl-C.
+_task_queues: dict[weakref.ref[Any], dict[DeviceState, Queue]] = {}
+_forget = _task_queues.pop
 _running_loop = asyncio._get_running_loop
 
 
@@ -79,7 +81,7 @@ def queue_on(device: DeviceState) -> Queue:
 
 def _own_queue(device: DeviceState) -> Queue:
     me = owner()
-    table = me if isinstance(me, dict) else _task_queues.setdefault(me, {})
+    table = me if isinstance(me, dict) else _task_queues.setdefault(weakref.ref(me, _forget), {})
     found: Queue | None = table.get(device)
     if found is None:
         found = table[device] = queues.Queue(device.new_track())

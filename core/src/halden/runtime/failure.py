@@ -31,7 +31,7 @@ class Failure:
         #: Other queues' failures that a waiter for this one has waited for too, once known.
         self.related: list[Callable[[], Failure | None]] = []
         if source is None:
-            _unraised[self] = None
+            remember(self)
 
     def derive(self, through_semaphore: bool = False) -> Failure:
         return Failure(self.error, self, through_semaphore)
@@ -56,7 +56,7 @@ class Failure:
         while todo:
             failure = todo.pop()
             failure.raised = True
-            _unraised.pop(failure, None)
+            forget(failure)
             others = [failure.source, *(find() for find in failure.related)]
             todo += [f for f in others if f and not f.raised and f.error is self.error]
             failure.related = []
@@ -67,7 +67,8 @@ def consequence(cause: BaseException, dependent: bool = False) -> BaseException:
     """A new exception for each waiter, so that their tracebacks do not pile up on one."""
     error: BaseException
     if isinstance(cause, KernelError | DeviceLostError):
-        error = (_also_dependent(type(cause)) if dependent else type(cause))(*cause.args)
+        kind: type = type(cause)
+        error = (_also_dependent(kind) if dependent else kind)(*cause.args)
         error.__dict__.update(cause.__dict__)
     else:
         error = DependencyError(f"the awaited work failed: {type(cause).__name__}: {cause}")
@@ -82,24 +83,28 @@ def _also_dependent(kind: type[Exception]) -> type[Exception]:
     return type(kind.__name__, (DependencyError, kind), {"__module__": "halden"})
 
 
-_unraised: dict[Failure, None] = {}
+#: The failures that no wait has raised, by the identity of their error, which is logged once.
+_unraised: dict[int, dict[Failure, None]] = {}
 os.register_at_fork(after_in_child=_unraised.clear)
 
 
 def remember(failure: Failure) -> None:
-    """Has a derived failure logged unless a wait raises it."""
-    _unraised[failure] = None
+    """Has a failure logged unless a wait raises it."""
+    _unraised.setdefault(id(failure.error), {})[failure] = None
 
 
 def forget(failure: Failure) -> None:
     """Keeps an error that its owner already knows of out of the log."""
-    _unraised.pop(failure, None)
+    failures = _unraised.get(id(failure.error), {})
+    failures.pop(failure, None)
+    if not failures:
+        _unraised.pop(id(failure.error), None)
 
 
 def log_unraised(keep: int = 0) -> None:
     """Logs all but the newest `keep` errors that no wait has raised. Needs no lock."""
     if len(_unraised) <= keep:
         return
-    for failure in list(_unraised)[: len(_unraised) - keep]:
-        _unraised.pop(failure, None)
-        log.error("queued work failed, and nothing waited for it", exc_info=failure.error)
+    for key in list(_unraised)[: len(_unraised) - keep]:
+        for failure in list(_unraised.pop(key, ()))[:1]:
+            log.error("queued work failed, and nothing waited for it", exc_info=failure.error)

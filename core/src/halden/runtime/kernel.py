@@ -96,6 +96,7 @@ class Kernel:
         """A prepared call, which takes only an optional `queue`. It keeps its arguments alive."""
         values = self._values(args, named)
         shape, size = arguments.launch_shape(self.__name__, over, groups, group_size)
+        arguments.refuse_slots(values, self._names)
         track = _track_of(queue)
         launch = {"over": shape} if size is None else {"groups": shape, "group_size": size}
 
@@ -165,6 +166,7 @@ class Kernel:
         shape: tuple[int, ...],
         size: tuple[int, ...] | None,
     ) -> None:
+        arguments.refuse_slots(values, self._names)
         with borrowing.on_queue(track, values, self._names) as borrowed:
             hosts = HostArguments(track, borrowed, self._names)
             variant = self._variant(track.device, hosts.values, shape, size)

@@ -128,7 +128,8 @@ def host_values(dst: View, data: Any) -> NDArray[Any]:
     layout = check_view(dst, "dst")._layout
     if isinstance(data, View) or producers.is_on_device(data):
         raise TypeError("the data is on a device already; use copy")
-    if isinstance(data, bytes | bytearray | memoryview) or isinstance(dst, arrays.Buffer):
+    untyped = isinstance(data, memoryview) and data.format in ("B", "c")
+    if untyped or isinstance(data, bytes | bytearray) or isinstance(dst, arrays.Buffer):
         raw = raw_bytes(data)
         if raw.size != layout.nbytes:
             raise ValueError(f"dst has {layout.nbytes} bytes but the data has {raw.size}")

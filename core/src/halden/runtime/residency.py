@@ -25,6 +25,7 @@ from halden.runtime.ranges import Ranges
 from halden.runtime.storage import Block, Hold, Mode, Storage, Use, View
 from halden.runtime.track import Track
 from halden.runtime.waiting import FOREVER
+from halden.runtime.weak_set import WeakSet
 
 if TYPE_CHECKING:
     from halden.runtime.device_state import DeviceState
@@ -168,7 +169,7 @@ class Residency:
         return found
 
 
-_residencies: weakref.WeakSet[Residency] = weakref.WeakSet()
+_residencies: WeakSet[Residency] = WeakSet()
 _reclaiming: set[DeviceState] = set()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import bisect
 import contextlib
+import functools
 import itertools
 import operator
 import os
@@ -202,6 +203,14 @@ def _wait(points: list[Point], deadline: Deadline, every: bool) -> int:
     alarm = Alarm()
     entries: list[tuple[Semaphore, _Entry]] = []
     since = perf_counter_ns() if tracer.active else 0
+    missing: set[int] = set()
+
+    def arrive(position: int) -> None:
+        # Each look at all the points costs as much as there are, so only the last wakes the waiter.
+        missing.discard(position)
+        if not (every and missing) or points[position][0]._failure:
+            alarm.ring()
+
     try:
         while True:
             with locked():
@@ -215,10 +224,12 @@ def _wait(points: list[Point], deadline: Deadline, every: bool) -> int:
                     return reached.index(True) if reached else 0
                 if not entries:
                     _refuse_hopeless(points, every)
-                    for semaphore, value in points:
-                        entries.append((semaphore, listen(semaphore._listeners, value, alarm.ring)))
+                    missing.update(n for n, there in enumerate(reached) if not there)
+                    for position, (semaphore, value) in enumerate(points):
+                        wake = functools.partial(arrive, position)
+                        entries.append((semaphore, listen(semaphore._listeners, value, wake)))
             if not alarm.sleep(deadline):
-                semaphore, value = points[reached.index(False)]
+                semaphore, value = points[min(missing.copy(), default=0)]
                 raise deadline.expired(f"{semaphore!r} to reach {value}")
     finally:
         with LOCK:

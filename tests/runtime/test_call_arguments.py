@@ -1,0 +1,49 @@
+"""Arguments that are nearly right either work or are refused with their cure."""
+
+import numpy as np
+import pytest
+
+import halden as hal
+from halden.runtime import hot_path
+from halden.testing.conformance.workloads import affine, assert_holds, ints
+
+
+def test_a_scalar_slot_is_refused_outside_its_command_buffer(device):
+    x, slot = ints(), device.command_buffer().slot(like=1)
+    with pytest.raises(TypeError, match="'scale' is a slot"):
+        affine(x, x, slot, 0, over=64)
+    with pytest.raises(TypeError, match="'scale' is a slot"):
+        affine.bind(x, x, slot, 0, over=64)()
+
+
+def test_recording_a_numpy_array_names_the_cure(device):
+    with pytest.raises(TypeError, match=r"hal\.array"):
+        device.command_buffer().launch(affine, ints(), np.zeros(64, "int32"), 1, 0, over=64)
+
+
+def test_a_typed_memoryview_is_uploaded_by_value(device):
+    x = hal.zeros(4, "float32")
+    x.copy_from(memoryview(np.arange(4, dtype="int32")))
+    assert_holds(x, [0, 1, 2, 3])
+    x.copy_from(memoryview(np.full(4, 5, "float32").tobytes()))
+    assert_holds(x, 5)
+
+
+def test_a_buffer_converts_like_its_bytes(device):
+    buffer = hal.array(np.array([1, 2, 3], "uint8")).buffer
+    assert_holds(hal.array(buffer, "float32"), [1, 2, 3])
+
+
+def test_many_signatures_in_turn_do_not_generate_a_launcher_for_each_call(mock, monkeypatch):
+    @hal.kernel
+    def clear(x):
+        x[hal.global_id(0)] = 0
+
+    made, generate = [], hot_path.for_signature
+    monkeypatch.setattr(hot_path, "for_signature", lambda *a: made.append(1) or generate(*a))
+    arrays = [hal.full(1, 1, f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+    for x in arrays * 5:
+        clear(x, over=1)
+    assert len(made) <= len(arrays)
+    for x in arrays:
+        assert_holds(x, 0)
