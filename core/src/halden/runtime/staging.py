@@ -18,9 +18,9 @@ from halden.runtime.work import Turn
 #: Small enough to stay in the host's cache between the two copies.
 CHUNK = 2 << 20
 #: Each chunk costs a turn with the GIL, which is what limits several threads on a long transfer.
-_LONG_CHUNK = 8 << 20
+_LONG_CHUNK = 4 << 20
 #: One core copies at about a quarter of the speed of a PCIe 5 link.
-_MAX_THREADS = 6
+_MAX_THREADS = 8
 
 _Chunks = Iterator[int]
 
