@@ -39,7 +39,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
             print(line, flush=True)
 
     show(f"{device.uri}: {device.name}\n")
-    curve = []
+    curve: list[Rates] = []
     with hal.use(device):
         costs = measurements.costs(options.seconds)
         for name, seconds in costs.items():

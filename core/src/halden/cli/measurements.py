@@ -14,8 +14,8 @@ import halden as hal
 SMALLEST = 1 << 14
 _SAMPLES = 5
 _RECORDED_LAUNCHES = 100
-#: By default, no larger size is tried once the copy kernel takes this long for each array.
-_SLOW_SECONDS = 0.01
+#: By default, no larger size is tried once the copy kernel takes this long.
+_SLOW_SECONDS = 0.02
 
 #: Does something a number of times.
 Body = Callable[[int], None]
@@ -108,7 +108,7 @@ def bandwidths(largest: int, seconds: float, insist: bool) -> Iterator[Rates]:
         yield Rates(nbytes, rates)
         hal.synchronize()
         hal.device().allocator.trim()
-        slow = nbytes / rates["copy kernel"] > _SLOW_SECONDS
+        slow = 2 * nbytes / rates["copy kernel"] > _SLOW_SECONDS
         if nbytes + 4 > largest or (slow and not insist):
             return
         nbytes = min(4 * nbytes, largest // 4 * 4)

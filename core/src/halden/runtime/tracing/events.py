@@ -5,6 +5,7 @@ Host times are in nanoseconds of `time.perf_counter_ns`.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -84,11 +85,8 @@ def describe(command: Command, uses: Sequence[Use] = ()) -> Label:
     match command:
         case Launch(function):
             info = function.info
-            args: dict[str, str | int] = {"file": info.location.file, "line": info.location.line}
-            args["over" if info.group_size is None else "groups"] = str(command.shape)
-            if info.group_size is not None:
-                args["group_size"] = str(info.group_size)
-            return Label("kernel", info.name, args)
+            place = info.location.file, info.location.line
+            return _kernel(info.name, *place, command.shape, info.group_size)
         case Dispatch(function):
             grid = "indirect" if isinstance(command.grid, int) else str(command.grid)
             return Label("kernel", function.export.name, {"grid": grid})
@@ -108,6 +106,17 @@ def describe_recording(commands: Sequence[Command]) -> Label:
     contents = ", ".join(f"{count} x {name}" for name, count in kinds.most_common(8))
     name = f"submit {len(commands)} command{'s' * (len(commands) != 1)}"
     return Label("submit", name, {"commands": contents + ", ..." * (len(kinds) > 8)})
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(
+    name: str, file: str, line: int, shape: tuple[int, ...], group_size: tuple[int, ...] | None
+) -> Label:
+    """Shared between launches, since it is most of an event's memory."""
+    args: dict[str, str | int] = {"file": file, "line": line}
+    if group_size is None:
+        return Label("kernel", name, args | {"over": str(shape)})
+    return Label("kernel", name, args | {"groups": str(shape), "group_size": str(group_size)})
 
 
 def _direction(copy: Copy, uses: Sequence[Use]) -> str:

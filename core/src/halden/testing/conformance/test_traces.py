@@ -41,3 +41,15 @@ def test_a_traced_kernel_lasts_no_longer_than_the_timer_around_it(device, delay,
     # The allowance is for the drift between clocks, and for the timers' resolution.
     assert 100 < spins[-1].end - spins[0].start <= timed * 1.001 + 2000
     assert timed <= (whole.end - whole.start) * 1.001 + 2000
+
+
+@pytest.mark.needs(hal.Feature.NATIVE_STREAMS)
+def test_a_native_block_is_shown_between_its_neighbours(device, tmp_path):
+    x, queue = ints(), device.queue()
+    with hal.trace(tmp_path / "run.json", timeout=PATIENCE):
+        queue.fill(x, 1)
+        with queue.native(writes=[x], timeout=PATIENCE):
+            pass
+        queue.fill(x, 2)
+    slices = TraceFile(tmp_path / "run.json").find(process=device.uri)
+    assert [each.name for each in slices] == ["fill", "native", "fill"]
