@@ -5,11 +5,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-sources -e core
 PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
+# The tests start hundreds of interpreters, and each would compile NumPy and halden again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The vendors' packages are large, so the demo takes them only where there is such a GPU.
 DEMO_PLUGINS := cpu vulkan $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda) $(if $(wildcard /dev/kfd),hip)
 
-.PHONY: demo test test-hip lint setup wheels clean
+.PHONY: demo test test-hip hip-graph hip-stream hip-own lint setup wheels clean
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/heat.py $(ARGS)
@@ -20,8 +22,15 @@ test: setup
 # AMD's runtime over simulated GPUs: hip:0 has 64-wide waves, and hip:1 has 32-wide ones.
 RIG := $(BIN)/python tests/hip/rig/run.py
 test-hip: setup
+	$(MAKE) --no-print-directory --jobs 2 --output-sync hip-graph hip-stream hip-own
+
+hip-graph:
 	$(RIG) -m halden check 'hip:0?command_buffer=graph' -q $(ARGS)
+
+hip-stream:
 	HIP_RIG_DELAY_SEED=1 $(RIG) -m halden check 'hip:1?command_buffer=stream' -q $(ARGS)
+
+hip-own:
 	$(RIG) -m pytest tests/hip/on_rig -q $(ARGS)
 	$(RIG) -m pytest tests/bundle/test_version1.py -k hip -q
 
