@@ -1,6 +1,7 @@
 """Queued work keeps its memory, the pool takes it back afterwards, and limits hold."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -23,6 +24,10 @@ def settle(allocator):
     """The statistics once nothing that can be released is left."""
     gc.collect()
     hal.synchronize()
+    # Queues that earlier tests dropped may still be working, and nothing is left to wait on.
+    deadline = time.monotonic() + PATIENCE
+    while allocator.stats().pending and time.monotonic() < deadline:
+        time.sleep(0.001)
     allocator.trim()
     return allocator.stats()
 
