@@ -25,7 +25,7 @@ VERSIONS = pytest.mark.parametrize("max_version", [None, (1, 0)])
 )
 def test_a_view_is_shared_in_place(select):
     array, wanted = hal.array(VALUES), VALUES.copy()
-    shared = np.from_dlpack(select(array))
+    shared = np.from_dlpack(select(array), copy=False)
     np.testing.assert_array_equal(shared, select(VALUES), strict=True)
     if np.lib.NumpyVersion(np.__version__) >= "2.2.5":  # Before, its imports were read-only.
         shared[...] = select(wanted)[...] = -1

@@ -1,6 +1,7 @@
 """hal.from_dlpack, and foreign arrays as arguments, on the CPU."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -195,6 +196,24 @@ def test_our_own_export_comes_back_in_order(cpu, gate):
     assert not aliases[1].numpy(timeout=30).any()
     opened.set()
     assert aliases[99].numpy().tolist() == [5] * 6
+
+
+@pytest.mark.parametrize("owner", ["numpy", "halden"])
+def test_a_numpy_argument_follows_work_on_the_array_that_shares_it(cpu, base, gate, owner):
+    array = hal.from_dlpack(base) if owner == "numpy" else hal.array(base)
+    shared, out, writer = np.from_dlpack(array), np.zeros(4, "int32"), cpu.queue()
+    add(out, shared[4:8], 1, over=4)
+    opened = gate(writer)
+    writer.fill(array, 5)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(add, out, shared[4:8], 1, over=4, queue=hal.queue())
+        try:
+            with pytest.raises(TimeoutError):
+                call.result(0.05)
+        finally:
+            opened.set()
+        call.result(30)
+    assert out.tolist() == [6] * 4
 
 
 def test_imports_work_in_a_command_buffer(cpu, base):

@@ -53,6 +53,13 @@ def test_torch_tensors_that_are_more_than_their_memory_are_refused(torch):
         add(out, torch.tensor([1j, 2j]).conj().imag, 1, over=2)
 
 
+def test_negative_strides_are_kept_from_torch_which_would_abort(torch):
+    backwards = hal.array([1, 2, 3])[::-1]
+    with pytest.raises(BufferError, match="negative strides"):
+        torch.from_dlpack(backwards)
+    assert torch.from_dlpack(hal.array(backwards)).tolist() == [3, 2, 1]
+
+
 def test_jax_arrays_are_shared_but_never_written(jax):
     source, out = jax.numpy.arange(4.0), hal.empty(4, "float32")
     array = hal.from_dlpack(source)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from halden.compiler.signature import Parameter
 from halden.runtime import moves, transfer
+from halden.runtime.interop import capsule, regions
 from halden.runtime.layout import Layout, check_dtype, dense, strided
 from halden.runtime.mapped import host_bytes
 from halden.runtime.storage import View
@@ -39,7 +40,7 @@ class HostArguments:
                 self._upload_alone(group[0], hosts[group[0]])
             elif track.device.host_memory:
                 for number in group:
-                    self.values[number] = transfer.host_view(track.device, hosts[number])
+                    self.values[number] = self._in_place(hosts[number])
             elif len(group) == 1:
                 self._upload_alone(group[0], hosts[group[0]])
             else:
@@ -49,6 +50,18 @@ class HostArguments:
         for number, host in self._copies.items():
             if parameters[number].writes:
                 np.copyto(host, transfer.download(self._track, self.values[number], FOREVER))
+
+    def _in_place(self, host: NDArray[Any]) -> View:
+        """Memory that is also one of our arrays must follow other queues' work on that."""
+        device, place = self._track.device, capsule.HOST
+        if device.info.dlpack == place and regions.is_shared(place, *byte_bounds(host)):
+            layout = strided(host.shape, host.strides, host.dtype)
+            readonly = not host.flags.writeable
+            elements = capsule.Elements(place, host.ctypes.data, layout, readonly, host)
+            storage = regions.storage_for(device, elements)
+            storage.readonly = readonly
+            return View(storage, elements.address - storage.address, layout)
+        return transfer.host_view(device, host)
 
     def _upload_alone(self, number: int, host: NDArray[Any]) -> None:
         layout = dense(host.shape, check_dtype(host.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,8 @@ def to_capsule(
         )
     if copy:
         array = creation.array(array, device=device.public)
+    elif copy is None:
+        _spare_pytorch(array)
     elements = _lend(array, handles)
     elements = elements._replace(readonly=elements.readonly and versioned)
     return capsule.wrap(elements, versioned, copied=bool(copy))
@@ -74,6 +77,7 @@ def to_cuda_interface(array: Array) -> dict[str, Any]:
         raise AttributeError(
             f"__cuda_array_interface__ is for arrays on one CUDA device, not {array!r}"
         )
+    _spare_pytorch(array)
     _interface_holds[array._storage] = array._storage.check_live("the array")
     return _lend(array, None).interface() | {"stream": None}
 
@@ -90,6 +94,16 @@ def _obstacle(array: Array) -> str | None:
     if storage.device is not home:
         return "a context's array moves between devices; share a copy, such as x.to(device)"
     return None
+
+
+def _spare_pytorch(array: Array) -> None:
+    """An exporter cannot tell who its consumer is, only who it could be."""
+    if array._layout.low < 0 and "torch" in sys.modules:
+        raise BufferError(
+            f"the array has negative strides, {array.strides}, on which PyTorch aborts the "
+            "process; export a copy, hal.array(x), or pass copy=False to another library's "
+            "from_dlpack"
+        )
 
 
 def _lend(array: Array, handles: list[int] | None) -> Elements:

@@ -94,6 +94,18 @@ def storage_for(device: DeviceState, elements: Elements) -> ImportedStorage:
     return ImportedStorage(device, space.foreign, hold, high)
 
 
+def is_shared(place: Place, low: int, high: int) -> bool:
+    """Whether some array of ours may have work on these addresses."""
+    space = _spaces.get(place)
+    if space is None:
+        return False
+    with locked():
+        foreign = space.foreign
+        if foreign.pending or foreign.taints or foreign.conflicts(low, high, True):
+            return True
+        return space.find_export(low, high) is not None
+
+
 def _space(place: Place) -> _Space:
     return _spaces.get(place) or _spaces.setdefault(place, _Space())
 
