@@ -4,6 +4,7 @@ The lavapipe rows need Quadrants and wgpu, and lavapipe as the only device (set 
 """
 
 import functools
+import traceback
 
 import cpu_peers
 import gpu_kernels as kernels
@@ -49,6 +50,12 @@ def copy(dtype):
     dst, src = hal.zeros(LARGE, dtype), repeating(LARGE, dtype)
     check = functools.partial(check_samples, dst, lambda i: VALUES[i % PERIOD])
     return kernels.copy.bind(dst, src, over=LARGE), check
+
+
+def queue_copy():
+    dst, src, queue = hal.zeros(LARGE, "float32"), repeating(LARGE), hal.queue()
+    check = functools.partial(check_samples, dst, lambda i: VALUES[i % PERIOD])
+    return functools.partial(queue.copy, dst, src), check
 
 
 def triad():
@@ -175,6 +182,7 @@ BESIDE_CUDA = [
         functools.partial(copy, "float64"),
         {"target": BANDWIDTH, "nbytes": 16 * LARGE},
     ),
+    ("queue.copy, 1 GiB", queue_copy, {"target": BANDWIDTH, "nbytes": 8 * LARGE}),
     ("triad, 2^28 float32", triad, {"target": BANDWIDTH, "nbytes": 12 * LARGE}),
     ("stencil, 16384^2 float32", stencil, {"target": BANDWIDTH, "nbytes": 8 * SIDE**2}),
     ("reduction, 2^28 float32", reduction, {"target": BANDWIDTH, "nbytes": 4 * LARGE}),
@@ -201,7 +209,11 @@ def beside_cuda(table, info):
             entry("halden", info.uri, workload),
             entry("halden on CUDA", twins[0], workload),
         )
-        table.compare(name, ours, peer, **options)
+        try:
+            table.compare(name, ours, peer, **options)
+        except AssertionError:
+            traceback.print_exc()
+            table.missing(name, "FAILED with a wrong result")
 
 
 def on_lavapipe(table, info):
@@ -224,6 +236,7 @@ def main():
     table = Table(f"Vulkan on {info.name}", options)
     (on_lavapipe if info.kind == "software" else beside_cuda)(table, info)
     table.finish()
+    raise SystemExit(any("FAILED" in row.get("missing", "") for row in table.rows))
 
 
 if __name__ == "__main__":

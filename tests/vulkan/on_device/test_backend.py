@@ -1,6 +1,8 @@
 """What the plugin asks of the driver, seen from below the runtime."""
 
+import contextlib
 import ctypes
+import signal
 import time
 
 import attrs
@@ -175,3 +177,30 @@ def test_the_drivers_pipeline_cache_is_kept_on_disk(backend, build_shader, monke
         backend.load(build_shader("axpy.comp").read_bytes(), None).close()
     assert sizes[0] == 0
     assert sizes[1] >= 32
+
+
+def test_interrupts_anywhere_leave_a_stream_usable(backend):
+    """The timer counts CPU time, so it does not disturb pytest's own."""
+    queue, block = backend.create_stream("normal"), backend.allocator.allocate(8, "mapped")
+    rng, armed = np.random.default_rng(0), []
+
+    def interrupt(*arguments):
+        if armed:
+            armed.clear()
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGPROF, interrupt)
+    try:
+        for value in range(30):
+            with contextlib.suppress(KeyboardInterrupt):
+                armed.append(True)
+                signal.setitimer(signal.ITIMER_PROF, 1e-4, 1e-3)
+                while armed:
+                    queue.execute(Fill(block.address, 7, b"\xff"))
+                    rng.choice([queue.drain, queue.record, lambda: queue.record(True), int])()
+            queue.execute(Fill(block.address, 8, bytes([value])))
+            finish(queue)
+            assert host_bytes(block).tolist() == [value] * 8
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
