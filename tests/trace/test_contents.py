@@ -101,7 +101,9 @@ def test_submissions_and_host_calls_are_in_queue_order(mock, traced):
 def test_migrations_are_shown(new_mock, traced):
     devices = new_mock(), new_mock()
     x = hal.Context(devices).zeros(16, "int32")
-    increment(x, over=16, queue=devices[0].queue())
+    with hal.use(devices[0]):
+        increment(x, over=16)
+        hal.synchronize(60)
     with traced() as run:
         increment(x, over=16, queue=devices[1].queue())
     (migration,) = run.file.find(name=f"migrate to {devices[1].uri}")
@@ -120,6 +122,7 @@ def test_pool_sizes_are_counted(mock, traced):
         del y
     samples = [(s["live"], s["spare"]) for s in run.file.counters[mock.uri, "device memory"]]
     assert list(dict.fromkeys(samples)) == [(0, 0), (4096, 0), (5120, 0), (1024, 0), (0, 1024)]
+    assert (mock.uri, "mapped memory") not in run.file.counters
     assert f"peak of 5 KiB live on {mock.uri}" in run.trace.summary()
 
 

@@ -46,6 +46,8 @@ class Picture:
             else:
                 self.sizes.append(event)
         self._untangle_threads()
+        used = {(size.group, size.memory) for size in self.sizes if size.live or size.spare}
+        self.sizes = [size for size in self.sizes if (size.group, size.memory) in used]
 
     def _untangle_threads(self) -> None:
         """Spans of asyncio tasks overlap without nesting. Those move to further rows."""
