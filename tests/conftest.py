@@ -18,6 +18,7 @@ import halden as hal
 IN_CI = os.environ.get("CI") == "true"
 #: Drivers that need no hardware, so CI can always install what they need.
 INSTALLABLE_DRIVERS = {"cpu", "mock", "vulkan"}
+_ordinals = itertools.count(1000)
 
 
 def pytest_configure(config):
@@ -112,3 +113,22 @@ def run_child(run_command, tmp_path):
         return run_command(sys.executable, script, *args, **{"cwd": tmp_path, **options})
 
     return run
+
+
+@pytest.fixture
+def new_mock():
+    """Opens mock devices that no other test has used, and checks that no rule was broken."""
+    opened = []
+
+    def make(options=""):
+        opened.append(hal.device(f"mock:{next(_ordinals)}{options}"))
+        return opened[-1]
+
+    yield make
+    assert [device.backend.monitor.violations for device in opened] == [[]] * len(opened)
+
+
+@pytest.fixture
+def mock(new_mock):
+    with hal.use(new_mock()) as device:
+        yield device

@@ -7,27 +7,6 @@ import pytest
 import halden as hal
 from halden.testing.trace_file import TraceFile
 
-_ordinals = itertools.count(9000)
-
-
-@pytest.fixture
-def new_mock():
-    """Opens mock devices that no other test has used."""
-    opened = []
-
-    def make(options=""):
-        opened.append(hal.device(f"mock:{next(_ordinals)}{options}"))
-        return opened[-1]
-
-    yield make
-    assert [device.backend.monitor.violations for device in opened] == [[]] * len(opened)
-
-
-@pytest.fixture
-def mock(new_mock):
-    with hal.use(new_mock()) as device:
-        yield device
-
 
 @pytest.fixture
 def traced(tmp_path):
