@@ -189,3 +189,15 @@ def test_a_wait_for_many_semaphores_wakes_once(monkeypatch):
     monkeypatch.setattr(Alarm, "sleep", signal_then_sleep)
     hal.wait_all([(semaphore, 1) for semaphore in semaphores], PATIENCE)
     assert len(rings) == 1
+
+
+def test_kernel_errors_that_nobody_waits_for_do_not_pile_up(device, monkeypatch):
+    logged = threading.Event()
+    monkeypatch.setattr(failure.log, "error", lambda *args, **options: logged.set())
+    monkeypatch.setattr("halden.runtime.lane._MAX_UNRAISED", 0)
+    queue, x = device.queue(), ints()
+    affine(x, x, 1, 1, over=65, queue=queue)
+    queue.signal(hal.Semaphore(), 1)
+    assert logged.wait(PATIENCE)
+    with pytest.raises(IndexError):
+        queue.synchronize(PATIENCE)

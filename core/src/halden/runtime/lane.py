@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from halden.backend import Event, Stream
 from halden.errors import DeviceLostError
 from halden.runtime import output
+from halden.runtime.failure import log_unraised
 from halden.runtime.process import LOCK, start_thread
 from halden.runtime.waiting import Alarm, Deadline, refuse_inside_kernel
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 #: depth at which a CUDA launch blocks, and the event between the halves costs 1 ns a launch.
 CHECKPOINT_SPAN = 240
 _SLICE_SECONDS = 0.05
+#: Kernel errors are small, so many tasks may have one each before the oldest is given up on.
+_MAX_UNRAISED = 2000
 _tiebreak = itertools.count()
 
 
@@ -189,6 +192,7 @@ class Lane:
             self.watching = self.reached < self._wanted and not self.device.stopped
             marker = self._markers[0] if self.watching and self._markers else None
         output.flush()
+        log_unraised(keep=_MAX_UNRAISED)
         if marker is None:
             return False
         try:
