@@ -34,6 +34,17 @@ GLOBALS = {
 
 #: The bodies of `f(x, n)`, each run for several `n`.
 PROGRAMS = {
+    "a list that is only read passes for a tuple": """
+        total = 0
+        for step in [-1, n, x[0]]:
+            total += step
+        a, b = [n, 2.5]
+        return total, a, b, max([n, x[1], 1]), sum(v * v for v in [n, 2])
+    """,
+    "tuples are ordered by the first pair that differs": """
+        pair = (x[4], n)
+        return pair < (2, 1), pair >= (n, 2), pair <= (2, n), pair > (2,), (n, pair) < (1, (2, 2))
+    """,
     "a variable changes type in straight-line code": """
         v = n
         v = v + x[0]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from halden.compiler.frontend import (
     device_calls,
     flow,
@@ -37,6 +39,21 @@ if TYPE_CHECKING:
 MAX_CALL_DEPTH = 32
 #: By identity, since a user's callable may define `==` as it likes, or have no hash.
 _HANDLERS = {id(f): handler for f, handler in (library.FUNCTIONS | device_calls.FUNCTIONS).items()}
+_CURES = {
+    id(function): cure
+    for functions, cure in [
+        (
+            (np.empty, np.zeros, np.ones, np.full, np.array, list),
+            "use a tuple, or `v = hal.local(shape, dtype)` and then `v[:] = value`",
+        ),
+        (
+            (np.sum, np.min, np.max, np.any, np.all, np.dot, np.mean),
+            "the built-in sum, min, max, any and all take a 1-d array or a generator expression",
+        ),
+        ((complex,), "keep the real and imaginary parts in two variables"),
+    ]
+    for function in functions
+}
 _FOREIGN = ("numpy", "random", "statistics", "halden.runtime")
 _signature = functools.cache(inspect.signature)
 
@@ -46,9 +63,13 @@ def call(t: Translator, node: ast.Call) -> Value:
     if reduction := generators.reduction(callee, node):
         definition, iterable = reduction
         scope = _nested_scope(definition, t.builder.scope)
-        scope.variables[generators.ITERABLE] = t.value(iterable)
+        scope.variables[generators.ITERABLE] = t.sequence(iterable)
         return _inline(t, scope)
-    args = t.items(node.args)
+    args: tuple[Value, ...]
+    if len(node.args) == 1 and isinstance(node.args[0], ast.List) and generators.reduces(callee):
+        args = (t.sequence(node.args[0]),)
+    else:
+        args = t.items(node.args)
     keywords = {}
     for keyword in node.keywords:
         if keyword.arg is None:
@@ -84,6 +105,10 @@ def _apply(
         raise Refusal(f"{name} is {describe(callee)}, which cannot be called")
     if isinstance(getattr(function, "__wrapped__", None), FunctionType):
         hint = "a helper needs no decorator: call the plain Python function"
+    elif id(function) in _CURES:
+        hint = _CURES[id(function)]
+    elif "random" in name.split("."):
+        hint = "pass random numbers in an array, or hash the work item's index with a seed"
     else:
         hint = (
             "a kernel calls plain Python functions, and the scalar functions of math and NumPy; "

@@ -22,7 +22,7 @@ _TO_AN_ARRAY = "write results to an array argument"
 _A_TUPLE = "use a tuple, or an array from hal.local()"
 _UNSUPPORTED: dict[type[ast.AST], tuple[str, str]] = {
     ast.List: ("lists", _A_TUPLE),
-    ast.ListComp: ("lists", "write tuple(... for ...), or fill an array from hal.local()"),
+    ast.ListComp: ("lists", "write sum(... for ...) or tuple(... for ...), or use hal.local()"),
     ast.Set: ("sets", _A_TUPLE),
     ast.SetComp: ("sets", _A_TUPLE),
     ast.Dict: ("dictionaries", _A_TUPLE),

@@ -45,6 +45,11 @@ class _Fill(ast.NodeTransformer):
         return self.holes.get(node.id) or ast.copy_location(ast.Name(f".{node.id}", node.ctx), node)
 
 
+def reduces(callee: Value) -> bool:
+    """Whether it is one of the built-ins that only iterate over their argument."""
+    return isinstance(callee, Static) and any(callee.value is function for function in _PATTERNS)
+
+
 def reduction(callee: Value, node: ast.Call) -> tuple[ast.FunctionDef, ast.expr] | None:
     """If this call reduces a generator: a function that gives the result, and its argument."""
     if len(node.args) != 1 or node.keywords or not isinstance(node.args[0], ast.GeneratorExp):

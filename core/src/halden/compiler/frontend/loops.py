@@ -50,7 +50,7 @@ def leave(b: Builder, jump: ir.Break | ir.Continue) -> None:
 
 def for_loop(t: Translator, node: ast.For) -> None:
     b = t.builder
-    iterable = t.value(node.iter)
+    iterable = t.sequence(node.iter)
     with t.at(node.iter):
         source = sequences.iterator(b, iterable)
         count = sequences.constant_length(source) if _unrolls(node, source) else None

@@ -179,6 +179,8 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
     if all(numeric):
         return flow.dispatch(b, lambda x, y: _compare_numbers(b, op, x, y), left, right)
     if op not in ("eq", "ne"):
+        if isinstance(left, Tuple) and isinstance(right, Tuple):
+            return _order_tuples(b, op, left, right)
         raise unexpected(right if numeric[0] else left, "a number")
     if isinstance(left, Tuple) and isinstance(right, Tuple):
         equal: ir.Expr = fold.const(len(left.items) == len(right.items), Type.BOOL)
@@ -195,6 +197,15 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
     else:
         raise Refusal(f"a kernel cannot compare {describe(left)} with {describe(right)}")
     return weak(equal if op == "eq" else fold.negation(equal))
+
+
+def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Value:
+    """The first pair that differs decides, or else the lengths do."""
+    result: Value = literal(fold.COMPARISONS[op](len(left.items), len(right.items)))
+    for x, y in reversed(list(zip(left.items, right.items, strict=False))):
+        same = conversions.truth(b, compare(b, "eq", x, y))
+        result = flow.pick(b, same, result, compare(b, op, x, y))
+    return result
 
 
 def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Scalar:

@@ -150,9 +150,8 @@ def element(b: Builder, array: Value, key: Value) -> Array:
     place = view(b, array, key)
     if place.shape:
         raise Refusal(
-            f"this writes to a whole {len(place.shape)}-d part of '{array.name}'",
-            f"a kernel writes single elements; give all {len(array.shape)} indices, in a loop "
-            "if need be",
+            f"this updates a whole {len(place.shape)}-d part of '{array.name}'",
+            "a kernel computes with single elements; index every axis, in a loop if need be",
         )
     return place
 

@@ -11,6 +11,7 @@ import attrs
 
 from halden.compiler import ir
 from halden.compiler.frontend import (
+    assignment,
     calls,
     expressions,
     flow,
@@ -30,6 +31,7 @@ from halden.compiler.frontend.values import (
     Array,
     Scalar,
     Static,
+    Tuple,
     Value,
     describe,
     is_none,
@@ -75,6 +77,13 @@ class Translator:
     def items(self, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:
         return expressions.items(self, nodes)
 
+    def sequence(self, node: ast.expr) -> Value:
+        """A value that is only read and at once dropped, so that a list may pass for a tuple."""
+        if not isinstance(node, ast.List):
+            return self.value(node)
+        with self.at(node):
+            return Tuple(self.items(node.elts))
+
     def body(self, function: Definition) -> None:
         if isinstance(function, ast.Lambda):
             self._return(self.value(function.body))
@@ -96,7 +105,8 @@ class Translator:
             case ast.Expr():
                 self.value(node.value)
             case ast.Assign():
-                value = self.value(node.value)
+                kept = any(isinstance(target, ast.Name) for target in node.targets)
+                value = self.value(node.value) if kept else self.sequence(node.value)
                 for target in node.targets:
                     self.assign(target, value)
             case ast.AnnAssign():
@@ -137,7 +147,7 @@ class Translator:
                     b.scope.variables[target.id] = b.keep(value, target.id)
                 case ast.Subscript():
                     array = self.value(target.value)
-                    sequences.store(b, sequences.element(b, array, self.value(target.slice)), value)
+                    assignment.assign(b, array, self.value(target.slice), value)
                 case ast.Tuple() | ast.List():
                     self._unpack(target.elts, value)
                 case _:

@@ -255,7 +255,10 @@ def unexpected(value: Value, wanted: str) -> Refusal:
             "arrays, make them one with a leading axis and index that",
         )
     if is_big(value):
-        return Refusal(message, "Python ints have 64 bits in a kernel; use np.uint64 or a float")
+        return Refusal(
+            message,
+            "Python ints are int64 in a kernel; make the other operand an np.uint64 or a float",
+        )
     if isinstance(value, Static) and _is_mutable_data(value.value):
         return Refusal(
             f"{describe(value)} is mutable, so a kernel cannot capture it",

@@ -123,3 +123,40 @@ def test_narrow_indices_keep_their_sign(device, dtype):
     out = np.zeros(5, "int32")
     look_up(out, np.array([10, 11, 12, 13], "int32"), np.array([-4, -1, 0, 2, 3], dtype), over=5)
     assert out.tolist() == [10, 13, 10, 12, -1]
+
+
+def test_numbers_and_tuples_are_broadcast_to_a_part(device):
+    def paint(out, image):
+        i = hal.global_id(0)
+        r, g, b = image[i, 0]
+        out[i] = i
+        out[i, 1:3] = b, g, r
+        out[i, 3:, ::-2] = [r / 2]
+        out[i, 0, i:i] = 99
+
+    agrees(paint, np.zeros((9, 5, 3), "int16"), np.arange(54, dtype="u1").reshape(9, 2, 3), over=9)
+
+
+def test_parts_are_copied_to_and_from_scratch_arrays(device):
+    def stage(out, x):
+        i = hal.global_id(0)
+        rows = hal.local((3, 4), "int32")
+        rows[:] = x[i]
+        rows[1] = x[i, -1:]
+        rows[2, 1:] = 0
+        out[i] = rows.T
+
+    agrees(stage, np.zeros((9, 4, 3), "int8"), 50 * np.arange(36).reshape(9, 4), over=9)
+
+
+@pytest.mark.parametrize(("stop", "last", "error"), [(3, 2, ValueError), (2, 256, OverflowError)])
+def test_a_failed_store_to_a_part_writes_nothing(device, stop, last, error):
+    @hal.kernel
+    def write(out, stop, last):
+        out[:stop] = 1, last + hal.global_id(0)
+
+    out = hal.zeros(4, "uint8")
+    write(out, stop, last, over=1)
+    with pytest.raises(error):
+        hal.synchronize()
+    assert not out.numpy().any()
