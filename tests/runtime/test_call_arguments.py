@@ -47,3 +47,34 @@ def test_many_signatures_in_turn_do_not_generate_a_launcher_for_each_call(mock, 
     assert len(made) <= len(arrays)
     for x in arrays:
         assert_holds(x, 0)
+
+
+def test_a_range_is_not_taken_for_a_shape(device):
+    x = ints()
+    with pytest.raises(TypeError, match="give its length"):
+        affine(x, x, 1, 0, over=range(3))
+
+
+def test_a_launch_in_square_brackets_names_the_keywords():
+    with pytest.raises(TypeError, match=r"affine\(\.\.\., groups=shape"):
+        affine[1, 64]
+
+
+def test_elements_are_assigned_and_read_as_numbers(device):
+    x = hal.zeros((2, 3), "float32")
+    x[0] = 1.5
+    x[1, 1:] = [7, 8]
+    x[:, 0] = hal.array([-2, -3], "float32")
+    assert x.numpy().tolist() == [[-2, 1.5, 1.5], [-3, 7, 8]]
+    assert (float(x[0, 1]), int(x[1, 2])) == (1.5, 8)
+    with pytest.raises(TypeError, match=r"shape \(3,\)"):
+        float(x[0])
+
+
+@pytest.mark.parametrize("other", [0, 0.0, np.int32(0), [0]])
+def test_comparing_an_array_raises_rather_than_compare_identities(device, other):
+    x = hal.zeros(1, "int32")
+    for compare in (lambda: x[0] == other, lambda: x != other, lambda: x == x[:]):
+        with pytest.raises(TypeError, match=r"numpy\(\)"):
+            compare()
+    assert len({x, x[:]}) == 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from numbers import Number
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -28,7 +29,7 @@ class _Memory(View):
     __slots__ = ()
 
     def __reduce__(self) -> Any:
-        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled; use its numpy()")
+        raise TypeError(f"{self!r} cannot be copied or pickled; use its numpy()")
 
     @property
     def device(self) -> Device:
@@ -175,6 +176,28 @@ class Array(_Memory):
     def __getitem__(self, key: Any) -> Array:
         """A view, by NumPy's basic indexing. A single element is a 0-d array."""
         return self._view(*self._layout.index(key))
+
+    def __setitem__(self, key: Any, source: Any) -> None:
+        self[key].copy_from(source)
+
+    def __eq__(self, other: object) -> bool:
+        # Python would compare identities, and `flag[0] == 0` would be false whatever the value.
+        if other is not self and isinstance(other, Array | Number | np.generic | list):
+            raise TypeError("an Array has no comparisons; download it with numpy()")
+        return True if other is self else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __float__(self) -> float:
+        return float(self._element())
+
+    def __int__(self) -> int:
+        return int(self._element())
+
+    def _element(self) -> Any:
+        if self.shape:
+            raise TypeError(f"only one element converts to a number, not the shape {self.shape}")
+        return self.numpy().item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
@@ -61,6 +61,12 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.__name__}>"
+
+    def __getitem__(self, launch: object) -> NoReturn:
+        raise TypeError(
+            f"a launch's shape follows its arguments: {self.__name__}(..., over=shape), "
+            f"or {self.__name__}(..., groups=shape, group_size=shape)"
+        )
 
     def __call__(
         self,

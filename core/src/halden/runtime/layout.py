@@ -206,6 +206,9 @@ def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def _integers(shape: Any, name: str = "shape") -> tuple[int, ...]:
+    if isinstance(shape, range):
+        # As extents, range(n) starts with a zero, so a launch over it would do nothing.
+        raise TypeError(f"{name} must be an int or a tuple of ints, not {shape!r}; give its length")
     try:
         if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0:
             return tuple(map(operator.index, shape))
