@@ -201,3 +201,14 @@ def test_kernel_errors_that_nobody_waits_for_do_not_pile_up(device, monkeypatch)
     assert logged.wait(PATIENCE)
     with pytest.raises(IndexError):
         queue.synchronize(PATIENCE)
+
+
+def test_a_download_straight_after_a_wait_gets_the_producers_values(device):
+    x, filled, producer = ints(), hal.Semaphore(), device.queue()
+    hal.queue().wait(filled, 1)
+    with pytest.raises(TimeoutError, match="held by a semaphore wait"):
+        x.numpy(timeout=0.01)
+    copy = hal.array(x)
+    producer.fill(x, 7)
+    producer.signal(filled, 1)
+    assert_holds(copy, 7)

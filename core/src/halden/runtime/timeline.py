@@ -123,7 +123,7 @@ class Arrival(Signal):
 class Wait(Operation):
     """Holds its queue until the value is reached, or promised and so awaited on the device."""
 
-    __slots__ = ("_listening", "_semaphore", "_since", "_value")
+    __slots__ = ("_guards_reads", "_listening", "_semaphore", "_since", "_value")
 
     def __init__(self, track: Track, semaphore: Semaphore, value: int) -> None:
         super().__init__(track)
@@ -131,6 +131,15 @@ class Wait(Operation):
         self._value = value
         self._since = perf_counter_ns() if tracer.active else 0
         self._listening: dict[bool, Any] = {}
+        self._guards_reads = False
+
+    def guard_reads(self) -> None:
+        """With nothing behind it, it was meant for the host's reads, which must not pass it."""
+        self._guards_reads = True
+        self.track.latest[None] = self
+
+    def marks(self) -> list[object]:
+        return [None] if self._guards_reads else []
 
     def can_be_ready(self) -> bool:
         semaphore = self._semaphore

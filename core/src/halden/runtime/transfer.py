@@ -16,6 +16,7 @@ from halden.runtime.operation import Operation, backlog_touches
 from halden.runtime.process import locked
 from halden.runtime.step import Step
 from halden.runtime.storage import Block, Hold, Mode, Storage, View
+from halden.runtime.timeline import Wait
 from halden.runtime.track import Track
 from halden.runtime.waiting import FOREVER, Deadline
 from halden.runtime.work import DeviceWork, HostCall, take_turn
@@ -50,6 +51,8 @@ def reading_track(view: View, device: DeviceState, mode: Mode = Mode.READ) -> Tr
     if track.held or track.ready:
         use = view._storage.use(view, device, mode, "the array")
         with locked():
+            if isinstance(last := track.last_pending(), Wait):
+                last.guard_reads()
             if track.failure is None and not backlog_touches(track, use):
                 return Track(track.lane)
     return track
