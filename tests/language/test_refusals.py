@@ -77,6 +77,8 @@ def test_an_error_shows_each_line_with_a_caret_and_a_hint(define, translate):
         ("hal.local(n, 'int32')", "hal.local(n, 'int32')", "known when the kernel is compiled"),
         ("hal.local(10**6, int)", "hal.local(10**6, int)", "limit is 32,768"),
         ("hal.local(2, complex)", "hal.local(2, complex)", "no type"),
+        ("hal.atomic_add(x[0], 1)", "hal.atomic_add(x[0], 1)", "array and the index apart"),
+        ("hal.local((), int) + 1", "hal.local((), int) + 1", r"one element is .*\[\(\)\]"),
         ("hal.atomic_or(x, 0, 1)", "hal.atomic_or(x, 0, 1)", "takes integers"),
         ("hal.hostcall(lambda: 1)", "hal.hostcall(lambda: 1)", "does not exist on the host"),
     ],

@@ -69,7 +69,7 @@ def test_a_script_redirected_from_a_file(tmp_path):
 
 def test_a_piped_script_works_or_is_told_what_to_do():
     output = python(input=SCRIPT)
-    assert "('42\\n',)" in output or "define it in a file or a notebook cell" in output
+    assert "('42\\n',)" in output or "save the script to a file" in output
 
 
 def test_the_interactive_prompt(tmp_path, monkeypatch):

@@ -129,7 +129,9 @@ def _check_arguments(
     try:
         _signature(handler).bind(*args, **keywords)
     except TypeError as error:
-        raise Refusal(f"{name}() does not take these arguments in a kernel: {error}") from None
+        message = f"{name}() does not take these arguments in a kernel: {error}"
+        hint = "give the array and the index apart, as in hal.atomic_add(counts, i, 1)"
+        raise Refusal(message, hint if "atomic_" in name else "") from None
 
 
 def closure(t: Translator, node: source.Definition) -> Closure:

@@ -84,11 +84,14 @@ def find(function: FunctionType, kernel: FunctionType) -> Source:
             "if the file was edited, reload its module or restart Python; a function whose "
             "bytecode was rewritten by another tool cannot be compiled",
         )
-    raise Refusal(
-        f"the source of {name}() cannot be found: Python kept no text for {file}",
-        "define it in a file or a notebook cell; for generated code, put the text in "
-        "linecache.cache under the file name given to compile()",
-    )
+    if file == "<stdin>":
+        hint = "save the script to a file, or give its text to python -c"
+    else:
+        hint = (
+            "define it in a file or a notebook cell; for generated code, put the text in "
+            "linecache.cache under the file name given to compile()"
+        )
+    raise Refusal(f"the source of {name}() cannot be found: Python kept no text for {file}", hint)
 
 
 def _is_file(name: str) -> bool:

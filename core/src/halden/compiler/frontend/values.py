@@ -246,6 +246,8 @@ def describe_kind(kind: ScalarType) -> str:
 def unexpected(value: Value, wanted: str) -> Refusal:
     """The refusal for `value` where `wanted` is needed, with the cure that fits it."""
     message = f"expected {wanted}, but this is {describe(value)}"
+    if isinstance(value, Array) and not value.shape:
+        return Refusal(message, f"its one element is {value.name}[()]")
     if isinstance(value, Array):
         return Refusal(message, "a kernel works on single elements; index every axis")
     if isinstance(value, Conflict):
