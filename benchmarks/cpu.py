@@ -22,6 +22,8 @@ import halden as hal
 
 TINY = 64
 REPLAYED = 1000
+#: Elements in the rows that vary an array's shape.
+SHAPED = 3 << 20
 
 START_HALDEN = """
 import numpy as np
@@ -126,6 +128,45 @@ def wave(table, name, dtype):
     x = random(4 << 20).astype(dtype) * 20 - 10
     expected = np.sin(x, dtype="float64") * np.exp(-x, dtype="float64")
     against_numba(table, name, kernels.wave, peers.numba_kernels().wave, x, expected, 1 / 3)
+
+
+def untargeted(table, name, kernel, inputs, over, expected, accumulates=False):
+    """For a kernel of the same name on both sides, whose first argument is its result."""
+    theirs = np.zeros_like(expected), *inputs
+    mine = list(map(hal.array, theirs))
+    launch, peer = getattr(kernels, kernel), getattr(peers.numba_kernels(), kernel)
+
+    def check(read):
+        if accumulates:
+            return lambda done: assert_array_equal(read(), done * expected)
+        return lambda _: assert_allclose(read(), expected, rtol=1e-5)
+
+    table.compare(
+        name,
+        ours(lambda: launch(*mine, over=over), check(mine[0].numpy)),
+        repeated("Numba parallel", lambda: peer(*theirs), check(lambda: theirs[0])),
+    )
+
+
+def short_rows(table, name, width):
+    x = random(SHAPED // width, width)
+    untargeted(table, name, "brighten", [x], x.shape, 2 * x + 1)
+
+
+def scaled_columns(table, name, width):
+    x, weights = random(SHAPED // width, width), random(width)
+    untargeted(table, name, "scale_columns", [x, weights], x.shape, weights * x)
+
+
+def row_sums(table, name, width):
+    a = random(SHAPED // width, width)
+    untargeted(table, name, "row_sums", [a], len(a), a.sum(axis=1))
+
+
+def histogram(table, name, size):
+    bins = np.random.default_rng(0).integers(0, size, SHAPED, dtype="int32")
+    counts = np.bincount(bins, minlength=size)
+    untargeted(table, name, "histogram", [bins], len(bins), counts, accumulates=True)
 
 
 def against_pocl(table, name, kernel, inputs, expected, groups, group_size, *scalars):
@@ -244,6 +285,10 @@ ROWS = {
     "sin(x) * exp(-x), 4M float64": functools.partial(wave, dtype="float64"),
     "reduction, 16M float32": reduction,
     "tiled matrix product, 512 x 512": matmul,
+    **{f"2 * x + 1, 3M in rows of {n}": functools.partial(short_rows, width=n) for n in (1, 3, 30)},
+    **{f"w[j] * x, 3M in rows of {n}": functools.partial(scaled_columns, width=n) for n in (3, 30)},
+    **{f"row sums, 3M in rows of {n}": functools.partial(row_sums, width=n) for n in (3, 30, 1000)},
+    **{f"histogram, 3M in {n} bins": functools.partial(histogram, size=n) for n in (256, 65536)},
     "tiny launch and wait": tiny_launch,
     "replay, for each tiny launch": replay,
     "start to first result, cold": functools.partial(process_start, warm=False),

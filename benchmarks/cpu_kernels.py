@@ -63,3 +63,29 @@ def matmul(c, a, b):
 @hal.kernel
 def increment(counts):
     counts[hal.global_id(0)] += 1
+
+
+@hal.kernel
+def brighten(out, x):
+    i, j = hal.global_id(0), hal.global_id(1)
+    out[i, j] = 2 * x[i, j] + 1
+
+
+@hal.kernel
+def scale_columns(out, x, weights):
+    i, j = hal.global_id(0), hal.global_id(1)
+    out[i, j] = weights[j] * x[i, j]
+
+
+@hal.kernel
+def row_sums(sums, a):
+    i = hal.global_id(0)
+    total = np.float32(0)
+    for k in range(a.shape[1]):
+        total += a[i, k]
+    sums[i] = total
+
+
+@hal.kernel
+def histogram(counts, bins):
+    hal.atomic_add(counts, bins[hal.global_id(0)], 1)

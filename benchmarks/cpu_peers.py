@@ -75,7 +75,40 @@ def numba_kernels():
         for i in numba.prange(len(counts)):
             counts[i] += 1
 
-    return SimpleNamespace(saxpy=saxpy, stencil=stencil, wave=wave, increment=increment)
+    @numba.njit(parallel=True)
+    def brighten(out, x):
+        for i in numba.prange(x.shape[0]):
+            for j in range(x.shape[1]):
+                out[i, j] = np.float32(2) * x[i, j] + np.float32(1)
+
+    @numba.njit(parallel=True)
+    def scale_columns(out, x, weights):
+        for i in numba.prange(x.shape[0]):
+            for j in range(x.shape[1]):
+                out[i, j] = weights[j] * x[i, j]
+
+    @numba.njit(parallel=True)
+    def row_sums(sums, a):
+        for i in numba.prange(a.shape[0]):
+            total = np.float32(0)
+            for k in range(a.shape[1]):
+                total += a[i, k]
+            sums[i] = total
+
+    @numba.njit(parallel=True)
+    def histogram(counts, bins):
+        # Numba has no atomics on the CPU, so each thread counts into a row of its own.
+        threads = numba.get_num_threads()
+        rows = np.zeros((threads, len(counts)), counts.dtype)
+        for thread in numba.prange(threads):
+            for i in range(len(bins) * thread // threads, len(bins) * (thread + 1) // threads):
+                rows[thread, bins[i]] += 1
+        for thread in range(threads):
+            for each in range(len(counts)):
+                counts[each] += rows[thread, each]
+
+    kernels = saxpy, stencil, wave, increment, brighten, scale_columns, row_sums, histogram
+    return SimpleNamespace(**{kernel.__name__: kernel for kernel in kernels})
 
 
 @functools.cache

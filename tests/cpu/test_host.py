@@ -64,3 +64,37 @@ def test_further_devices_exist_on_request_with_their_own_memory():
     first, second = hal.device("cpu:21"), hal.device("cpu:22")
     buffer = first.allocator.allocate(1 << 20)
     assert (first.allocator.stats().live, second.allocator.stats().live) == (buffer.nbytes, 0)
+
+
+MEMINFO = "MemTotal: 1000 kB\nMemFree: 10 kB\nMemAvailable: 600 kB\nSwapFree: 100 kB\n"
+GROUP = {"memory.max": "5000", "memory.current": "4900"}
+OLD_GROUP = {"memory/memory.limit_in_bytes": "5000", "memory/memory.usage_in_bytes": "4900"}
+CACHES = "anon 900\nshmem 500\nactive_file 1000\ninactive_file 2000\nslab_reclaimable 300\n"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "available"),
+    [
+        ("", {}, 700 * 1024),
+        ("0::/", {**GROUP, "memory.max": "max", "memory.stat": CACHES}, 700 * 1024),
+        ("0::/a", {**GROUP, "memory.stat": CACHES}, 3400),
+        ("0::/", {**GROUP, "memory.current": "6000", "memory.stat": "anon 6000"}, 0),
+        ("0::/", GROUP, 700 * 1024),
+        (
+            "4:memory:/",
+            {**OLD_GROUP, "memory/memory.stat": "active_file 1\ntotal_active_file 70"},
+            170,
+        ),
+    ],
+)
+def test_available_memory_counts_caches_as_free(machine, membership, files, available):
+    root = machine(membership, files)
+    assert host.available_bytes(root) is None
+    (root / "proc/meminfo").write_text(MEMINFO)
+    assert host.available_bytes(root) == available
+
+
+def test_an_allocation_past_the_available_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(host, "available_bytes", lambda: 1 << 20)
+    with pytest.raises(hal.OutOfMemoryError, match="free"):
+        hal.device("cpu:23").allocator.allocate(8 << 20)

@@ -3,6 +3,7 @@
 Each function takes the kernel that `DeviceFactory.compile` was given.
 
 - A backend that loops over work items itself calls `lower`, or for `over=` kernels `split_rows`.
+  If its vectors cross rows, it also calls `prove_launch`.
 - A backend with a grid of groups calls `to_grid`, and launches as the `Plan` says. If its compiler
   takes C++, `emit_cpp` writes that.
 
@@ -13,7 +14,7 @@ from halden.compiler import cache, ir, status, walk
 from halden.compiler.cpp import TABLE_ENTRY, VALUE_ENTRY, Dialect, emit_cpp
 from halden.compiler.evaluator import PreparedKernel, evaluate
 from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
-from halden.compiler.passes.lowering import Rows, lower, split_rows
+from halden.compiler.passes.lowering import Proof, Rows, lower, prove_launch, split_rows
 from halden.compiler.passes.plan import GridLaunch, Plan
 from halden.compiler.passes.uniformity import uniform_variables
 from halden.compiler.printer import format_kernel
@@ -30,6 +31,7 @@ __all__ = [
     "GridTarget",
     "Plan",
     "PreparedKernel",
+    "Proof",
     "Rows",
     "Type",
     "cache",
@@ -40,6 +42,7 @@ __all__ = [
     "kernel_from_bytes",
     "kernel_to_bytes",
     "lower",
+    "prove_launch",
     "split_rows",
     "status",
     "to_grid",

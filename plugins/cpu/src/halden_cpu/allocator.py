@@ -4,7 +4,7 @@ import itertools
 import mmap
 
 from halden.backend import Allocation, Allocator, Device, MemoryKind
-from halden_cpu import libc
+from halden_cpu import host, libc
 
 _HUGE_PAGE = 2 << 20
 #: Large blocks start at different multiples of this into their first huge page. Otherwise equal
@@ -35,6 +35,9 @@ class HostAllocator(Allocator):
             libc.free(allocation.address)
         else:
             libc.munmap(*allocation.handle)
+
+    def available(self) -> int | None:
+        return host.available_bytes()
 
     def trim(self) -> None:
         if libc.address_of("malloc_trim"):

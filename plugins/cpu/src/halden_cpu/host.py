@@ -99,3 +99,32 @@ def memory_bytes(root: Path = Path("/")) -> int:
     for group in _control_groups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def _counters(file: Path) -> dict[str, int]:
+    """The lines of a file that hold a name and then a number."""
+    try:
+        rows = [line.split() for line in file.read_text(errors="replace").splitlines()]
+    except OSError:
+        return {}
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def available_bytes(root: Path = Path("/")) -> int | None:
+    """What the process could still touch without being killed. Caches and swap count as free."""
+    machine = _counters(root / "proc/meminfo")
+    if not {"MemTotal:", "MemAvailable:"} <= machine.keys():
+        return None
+    available = 1024 * (machine["MemAvailable:"] + machine.get("SwapFree:", 0))
+    for group in _control_groups(root, "memory"):
+        figures = _numbers(group / "memory.max", group / "memory.current") or _numbers(
+            group / "memory.limit_in_bytes", group / "memory.usage_in_bytes"
+        )
+        if len(figures) != 2 or figures[0] >= 1024 * machine["MemTotal:"]:
+            continue
+        # Without these figures, a group full of cache would look as if it had no room.
+        if counters := _counters(group / "memory.stat"):
+            caches = ("active_file", "inactive_file", "slab_reclaimable")
+            cached = sum(counters.get(f"total_{name}", counters.get(name, 0)) for name in caches)
+            available = min(available, figures[0] - max(figures[1] - cached, 0))
+    return max(available, 0)

@@ -178,3 +178,33 @@ def split_rows(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) ->
         stop,
         lowering.finish(lowering.without_checks(fast)),
     )
+
+
+@attrs.frozen
+class Proof:
+    """A body for every item of an `over=` launch, and the test of whether a launch may use it."""
+
+    #: Assignments that read only the words.
+    setup: ir.Block
+    #: A bool that `setup` assigns.
+    safe: ir.Var
+    #: Like `Rows.fast`, and right for all items if `safe` holds.
+    fast: ir.Block
+
+
+def prove_launch(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) -> Proof:
+    """Trades the checks of an `over=` kernel for one test of the whole launch."""
+    if kernel.info.group_size is not None:
+        raise ValueError(f"{kernel.info.name} has groups; only over= launches are proved whole")
+    lowering = Lowering(kernel, native_math)
+    ranges = {
+        ir.Id("global", axis): (i64(0), add(length, -1))
+        for axis, length in enumerate(launch_shape(kernel))
+    }
+    guard, fast = lowering.hoist(lowering.fast_inputs, ranges)
+    safe = lowering.names.fresh(Type.BOOL, "safe")
+    condition = all_of([*lowering.launch_is_modest(), *guard.conditions])
+    setup = lowering.simplify([ir.Assign(safe, condition)], lowering.inputs, [safe])
+    return Proof(
+        lowering.finish(setup, [safe]), safe, lowering.finish(lowering.without_checks(fast))
+    )

@@ -99,7 +99,7 @@ class Divergence:
     def __init__(
         self,
         block: ir.Block,
-        inputs: Mapping[ir.Expr, int],
+        inputs: Mapping[ir.Expr, Stride],
         lanes: int,
         together: Collection[int] = (),
     ) -> None:

@@ -80,7 +80,26 @@ class Expressions:
                 text = self._intrinsic(name, kind, stride, *texts)
             case _:
                 raise TypeError(f"{type(expr).__name__} was not lowered")
-        return Value(text, expr.type, stride)
+        ramp = self._ramp(expr, operands) if stride is None else None
+        return Value(text, expr.type, stride, ramp)
+
+    def _ramp(self, expr: ir.Expr, operands: list[Value]) -> tuple[str, str] | None:
+        """Follows offsets such as `i * width + k`, whose stride is a value and not a constant."""
+        if not isinstance(expr, ir.Binary) or expr.type is not Type.I64:
+            return None
+        left, right = (each.spacing for each in operands)
+        if left is None or right is None:
+            return None
+        if expr.op in ("add", "sub"):
+            steps = left[1], right[1]
+        elif expr.op == "mul" and operands[0].stride == 0:
+            steps = left[0], right[1]
+        elif expr.op == "mul" and operands[1].stride == 0:
+            steps = left[1], right[0]
+        else:
+            return None
+        first = self._out.value(f"{expr.op} i64 {left[0]}, {right[0]}")
+        return first, self._out.value(f"{expr.op} i64 {steps[0]}, {steps[1]}")
 
     def _intrinsic(self, name: str, kind: Type, stride: Stride, *texts: str) -> str:
         spelt = self._vectors.type(kind, stride)

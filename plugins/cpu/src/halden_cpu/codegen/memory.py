@@ -8,6 +8,8 @@ from halden_cpu.codegen.vectors import Mask, Value, Vectors
 from halden_cpu.targets import Target
 
 _ATOMIC_NAMES = {"exchange": "xchg"}
+#: How many accesses of one body may be written out lane by lane, which is slow to compile.
+_UNROLLED_ACCESSES = 12
 
 
 class Place(NamedTuple):
@@ -32,6 +34,7 @@ class Accesses:
         self._out = vectors.out
         self._target = target
         self._pointers_type = f"<{vectors.lanes} x ptr>"
+        self._unrolled = 0
 
     def _pointer(self, place: Place, offset: str) -> str:
         element = self._vectors.type(place.type, 0)
@@ -48,6 +51,19 @@ class Accesses:
             pointers = self._pointers(place)
             return self._out.value(f"extractelement {self._pointers_type} {pointers}, i64 {lane}")
         return self._pointer(place, self._vectors.lane(place.offset, lane))
+
+    def _spaced_pointers(self, place: Place, mask: Mask) -> list[str] | None:
+        """Each lane's pointer, where scalar accesses beat the processor's gather or scatter."""
+        spacing = place.offset.spacing
+        if mask is not None or place.scattered or spacing is None:
+            return None
+        if self._unrolled == _UNROLLED_ACCESSES:
+            return None
+        self._unrolled += 1
+        pointers = [self._pointer(place, spacing[0])]
+        while len(pointers) < self._vectors.lanes:
+            pointers.append(self._pointer(place._replace(base=pointers[-1]), spacing[1]))
+        return pointers
 
     def _has_masked_access(self, kind: Type) -> bool:
         return self._target.masked_bytes is not None and kind.size >= self._target.masked_bytes
@@ -66,7 +82,10 @@ class Accesses:
             return apart()
         conditions = []
         first = place.offset.text
-        if place.stride is None:
+        if place.offset.ramp:
+            first, step = place.offset.ramp
+            conditions.append(out.value(f"icmp eq i64 {step}, 1"))
+        elif place.stride is None:
             # Indices that wrap around or are clamped are still adjacent nearly everywhere, and
             # finding that out costs a fraction of a gather.
             spelt = vectors.type(Type.I64)
@@ -119,6 +138,14 @@ class Accesses:
             return self._masked("load", place, pointer, mask)
 
         def apart() -> str:
+            if pointers := self._spaced_pointers(place, mask):
+                scalar, text = vectors.type(place.type, 0), "poison"
+                for lane, pointer in enumerate(pointers):
+                    element = f"{scalar} {self._read(scalar, pointer, place)}"
+                    text = self._out.value(
+                        f"insertelement {vectors.type(place.type)} {text}, {element}, i64 {lane}"
+                    )
+                return text
             native = self._target.mask_registers and place.type.size >= 4
             if mask is None or native or place.scattered:
                 return self._masked("gather", place, self._pointers(place), mask)
@@ -161,6 +188,10 @@ class Accesses:
             )
 
         def apart() -> str:
+            if pointers := self._spaced_pointers(place, mask):
+                for number, pointer in enumerate(pointers):
+                    self._write(scalar, vectors.lane(value, str(number)), pointer, place)
+                return ""
             if mask is None or (self._target.mask_registers and place.type.size >= 4):
                 return self._masked("scatter", place, self._pointers(place), mask, text)
             with vectors.each_lane(mask) as lane:

@@ -4,8 +4,10 @@ from halden.backend import Type, codegen, ir
 from halden.backend.codegen import walk
 from halden_cpu.codegen.cost import scalar_tail
 from halden_cpu.codegen.divergence import Divergence, separate_arms
+from halden_cpu.codegen.flat import emit_flat
 from halden_cpu.codegen.frame import load_words, unravel
 from halden_cpu.codegen.statements import Emitter
+from halden_cpu.codegen.tallies import Tallies
 from halden_cpu.codegen.vectors import Value, Vectors
 from halden_cpu.targets import Target
 
@@ -18,16 +20,19 @@ def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
     rows = codegen.split_rows(kernel)
     inputs = load_words(rows.kernel, out)
     *outer, width = (inputs[word].text for word in rows.kernel.words[1 : 1 + kernel.info.rank])
-    first_row = out.value(f"udiv i64 %begin, {width}") if outer else "0"
+    tallies = Tallies(kernel, vectors)
+    first = emit_flat(kernel, rows, vectors, target, inputs, tallies)
+    first_row = out.value(f"udiv i64 {first}, {width}") if outer else "0"
     last_row = out.value(f"udiv i64 {out.value('sub i64 %end, 1')}, {width}") if outer else "0"
     with out.count(first_row, out.value(f"add i64 {last_row}, 1")) as row:
         for axis, text in enumerate(unravel(row, outer, out)):
             inputs[ir.Id("global", axis)] = Value(text, Type.I64)
         origin = out.value(f"mul i64 {row}, {width}")
-        begin, end = (out.value(f"sub i64 {each}, {origin}") for each in ("%begin", "%end"))
+        begin, end = (out.value(f"sub i64 {each}, {origin}") for each in (first, "%end"))
         begin = out.call("i64", "llvm.smax.i64", ("i64", begin), ("i64", "0"))
         end = out.call("i64", "llvm.smin.i64", ("i64", end), ("i64", width))
-        _Row(rows, vectors, target, inputs).emit(begin, end, scalar_tail(kernel.body))
+        _Row(rows, vectors, target, inputs, tallies).emit(begin, end, scalar_tail(kernel.body))
+    tallies.flush(inputs)
 
 
 class _Row:
@@ -39,12 +44,14 @@ class _Row:
         vectors: Vectors,
         target: Target,
         inputs: dict[ir.Var | ir.Id, Value],
+        tallies: Tallies,
     ) -> None:
         self._rows = rows
         self._vectors = vectors
         self._out = vectors.out
         self._target = target
         self._inputs = inputs
+        self._tallies = tallies
         self._id = ir.Id("global", rows.kernel.info.rank - 1)
         #: The cell of the first column that has not run.
         self._column = self._out.alloca("i64", 8)
@@ -56,7 +63,7 @@ class _Row:
         kernel = self._rows.kernel
         body = separate_arms(body, walk.Names(ir.Kernel(kernel.info, kernel.words, setup + body)))
         facts = Divergence(setup + body, {self._id: int(vectors.lanes > 1)}, vectors.lanes)
-        emitter = Emitter(vectors, self._target, setup + body, facts, self._inputs)
+        emitter = Emitter(vectors, self._target, setup + body, facts, self._inputs, self._tallies)
         for statement in setup:
             emitter.statement(statement)
         return emitter, body

@@ -13,6 +13,7 @@ from halden.backend.codegen import walk
 from halden_cpu.codegen.divergence import Divergence, escapes
 from halden_cpu.codegen.expressions import Expressions
 from halden_cpu.codegen.memory import Accesses, Place
+from halden_cpu.codegen.tallies import Tallies
 from halden_cpu.codegen.vectors import Mask, Value, Vectors
 from halden_cpu.targets import Target
 
@@ -36,6 +37,7 @@ class Emitter:
         block: ir.Block,
         facts: Divergence,
         inputs: Mapping[ir.Var | ir.Id, Value],
+        tallies: Tallies | None = None,
     ) -> None:
         self.vectors = vectors
         self.out = vectors.out
@@ -48,6 +50,7 @@ class Emitter:
         self._cells: dict[ir.Var, str] = {}
         self._arrays: dict[ir.Scratch, str] = {}
         self._loops: list[_Loop] = []
+        self._tallies = tallies
         self._used = walk.reads(block)
         self._expressions = Expressions(vectors, target, self.read)
         self._accesses = Accesses(vectors, target)
@@ -82,7 +85,7 @@ class Emitter:
 
     def _assign(self, statement: ir.Assign | ir.Load | ir.Atomic, value: Value) -> None:
         target, vectors = statement.target, self.vectors
-        if self.facts.strides[target] is None:
+        if self.facts.strides[target] is None and value.stride is not None:
             value = Value(vectors.spread(value), value.type, None)
         if self.facts.is_constant(target):
             self.values[target] = value
@@ -133,6 +136,9 @@ class Emitter:
         place = self._place(atomic.memory, atomic.offset)
         operands = [self.evaluate(e) for e in (atomic.value, atomic.expected) if e is not None]
         used = atomic.target in self._used
+        if self._tallies and self._tallies.takes(atomic) and not used and place.stride != 0:
+            self._tallies.add(atomic, place, operands[0], self.mask)
+            return
         self._assign(atomic, self._accesses.atomic(atomic, place, operands, self.mask, used))
         system = isinstance(atomic.memory, ir.Global) and atomic.memory.system
         if system and self.vectors.lanes == 1 and atomic.op in ("load", "cas") and self._loops:

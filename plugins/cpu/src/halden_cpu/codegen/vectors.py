@@ -25,6 +25,16 @@ class Value(NamedTuple):
     text: str
     type: Type
     stride: Stride = 0
+    #: For an int64 vector that is evenly spaced by an amount known only at run time, the scalars
+    #: of lane 0 and of the spacing.
+    ramp: tuple[str, str] | None = None
+
+    @property
+    def spacing(self) -> tuple[str, str] | None:
+        """Lane 0 and what each lane adds, for an int64 whose lanes are evenly spaced."""
+        if self.stride is None:
+            return self.ramp
+        return self.text, literal(self.stride, Type.I64)
 
 
 def literal(value: float, kind: Type) -> str:
