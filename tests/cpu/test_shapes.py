@@ -172,3 +172,18 @@ def test_short_rows_with_a_boundary_test_a_loop_and_a_lookup(device):
     with pytest.raises(IndexError, match=r"(?s)index 50 .*\(20, 1\)"):
         edges_and_lookups(out, hal.array(x), hal.array(table), over=x.shape)
         hal.synchronize()
+
+
+@hal.kernel
+def total_of_positives(totals, where, x):
+    value = x[hal.global_id(0)]
+    if value > 0:
+        hal.atomic_add(totals, where, value)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float64"])
+def test_all_items_add_to_one_element(device, dtype):
+    for where, items in (0, 2), (0, 100_003), (3, 50), (4999, 100_003):
+        x, totals = numbers(items, dtype, low=-20), hal.array(np.ones(5000, dtype))
+        total_of_positives(totals, where, hal.array(x), over=items)
+        assert_array_equal(totals.numpy(), 1 + (np.arange(5000) == where) * x[x > 0].sum())

@@ -210,7 +210,7 @@ class Accesses:
             pointer = self._pointer(place, place.offset.text)
             return Value(self._update(atomic, pointer, [each.text for each in operands]), kind)
         if atomic.op == "add" and place.stride == 0 and not used:
-            total = self._sum(operands[0], mask)
+            total = self.sum(operands[0], mask)
             self._update(atomic, self._pointer(place, place.offset.text), [total])
             return Value("zeroinitializer", kind, None)
         scalar, spelt = vectors.type(kind, 0), vectors.type(kind)
@@ -222,7 +222,7 @@ class Accesses:
             self._write(scalar, old, cell, place)
         return Value(self._read(spelt, results, place), kind, None)
 
-    def _sum(self, value: Value, mask: Mask) -> str:
+    def sum(self, value: Value, mask: Mask) -> str:
         """Atomics come in any order, so the lanes' terms can be added in any order first."""
         vectors, kind = self._vectors, value.type
         spelt = vectors.type(kind)

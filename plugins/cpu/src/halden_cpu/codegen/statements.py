@@ -136,8 +136,12 @@ class Emitter:
         place = self._place(atomic.memory, atomic.offset)
         operands = [self.evaluate(e) for e in (atomic.value, atomic.expected) if e is not None]
         used = atomic.target in self._used
-        if self._tallies and self._tallies.takes(atomic) and not used and place.stride != 0:
-            self._tallies.add(atomic, place, operands[0], self.mask)
+        if self._tallies and self._tallies.takes(atomic) and not used:
+            if place.stride == 0:
+                total = self._accesses.sum(operands[0], self.mask)
+                self._tallies.add_one(atomic, place, place.offset.text, total)
+            else:
+                self._tallies.add(atomic, place, operands[0], self.mask)
             return
         self._assign(atomic, self._accesses.atomic(atomic, place, operands, self.mask, used))
         system = isinstance(atomic.memory, ir.Global) and atomic.memory.system

@@ -103,16 +103,20 @@ class Tallies:
         with vectors.each_lane(mask) as lane:
             index = out.value(f"load i64, ptr {self._element(cells[0], Type.I64, lane)}")
             amount = out.value(f"load {scalar}, ptr {self._element(cells[1], kind, lane)}")
-            direct, done = out.label("direct"), out.label("added")
-            out.require(out.value(f"icmp ult i64 {index}, {self._bins}"), direct)
-            cell = self._element(self._tables[atomic.memory], kind, index)
-            total = out.value(f"load {scalar}, ptr {cell}")
-            total = out.value(f"{'fadd' if kind.is_float else 'add'} {scalar} {total}, {amount}")
-            out.emit(f"store {scalar} {total}, ptr {cell}")
-            out.jump(done)
-            out.start(direct)
-            self._apply(place.base, kind, index, amount)
-            out.start(done)
+            self.add_one(atomic, place, index, amount)
+
+    def add_one(self, atomic: ir.Atomic, place: Place, index: str, amount: str) -> None:
+        out, kind, scalar = self._out, place.type, self._vectors.type(place.type, 0)
+        direct, done = out.label("direct"), out.label("added")
+        out.require(out.value(f"icmp ult i64 {index}, {self._bins}"), direct)
+        cell = self._element(self._tables[atomic.memory], kind, index)
+        total = out.value(f"load {scalar}, ptr {cell}")
+        total = out.value(f"{'fadd' if kind.is_float else 'add'} {scalar} {total}, {amount}")
+        out.emit(f"store {scalar} {total}, ptr {cell}")
+        out.jump(done)
+        out.start(direct)
+        self._apply(place.base, kind, index, amount)
+        out.start(done)
 
     def flush(self, words: Mapping[ir.Var | ir.Id, Value]) -> None:
         """Applies the totals. A bin that no item added to may lie outside the array."""
