@@ -53,6 +53,9 @@ def test_a_range_is_not_taken_for_a_shape(device):
     x = ints()
     with pytest.raises(TypeError, match="give its length"):
         affine(x, x, 1, 0, over=range(3))
+    for unordered in ({3, 2}, {3: 2}, b"23"):
+        with pytest.raises(TypeError, match="tuple of ints"):
+            hal.empty(unordered)
 
 
 def test_a_launch_in_square_brackets_names_the_keywords():

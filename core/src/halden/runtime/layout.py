@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -210,7 +209,7 @@ def _integers(shape: Any, name: str = "shape") -> tuple[int, ...]:
         # As extents, range(n) starts with a zero, so a launch over it would do nothing.
         raise TypeError(f"{name} must be an int or a tuple of ints, not {shape!r}; give its length")
     try:
-        if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0:
+        if isinstance(shape, tuple | list) or getattr(shape, "ndim", None) == 1:
             return tuple(map(operator.index, shape))
         return (operator.index(shape),)
     except TypeError:
