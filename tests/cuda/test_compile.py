@@ -1,5 +1,6 @@
 """The real NVRTC compiles what halden generates. No GPU is needed."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +113,20 @@ def test_checks_cost_no_registers(compiler, kernel):
     unlimited = compiler.compile(dialect.generate_cuda(kernel)[0], Target(90), kernel=kernel.info)
     limited = CudaDriver().compile(kernel, "sm_90").code
     assert binaries.registers(limited) <= 32 < binaries.registers(unlimited)
+
+
+def ask(out):
+    out[hal.global_id(0)] = hal.hostcall(abs, -1, returns="int32")
+
+
+def test_lanes_that_wait_for_the_host_sleep_and_use_no_system_atomics(compiler):
+    frontend.capture(ask)
+    kernel = frontend.translate(ask, Signature((ArrayType(Type.I32, 1),), 1)).kernel
+    ptx = CudaDriver().compile(kernel, "compute_90").code.decode()
+    assert "nanosleep" in ptx
+    atomics = re.findall(r"\batom\.\S+", ptx)
+    assert atomics
+    assert not [name for name in atomics if ".sys" in name]
 
 
 def test_updates_read_their_bytes_in_place(compiler):

@@ -46,6 +46,12 @@ DIALECT = codegen.Dialect(
     float_to_half="float_to_half({value})",
     global_pointer="__cvta_global_to_generic({address})",
     entry='extern "C" __global__ void BOUNDS({items})',
+    # PCIe has no system-scope atomics, and none is needed: only one GPU updates a status block,
+    # and the fences around each update show it to the host.
+    system_atomic="atomic{op}",
+    # A lane that spins for the host call's lock can starve the lane of its warp that holds it.
+    # On Hopper two lanes are enough to hang, unless the one that waits sleeps.
+    reconverge="__nanosleep(2000)",
     prelude=_PRELUDE,
 )
 
