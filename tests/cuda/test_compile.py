@@ -129,6 +129,10 @@ def test_lanes_that_wait_for_the_host_sleep_and_use_no_system_atomics(compiler):
     assert not [name for name in atomics if ".sys" in name]
 
 
+def test_other_kernels_never_sleep(kernel):
+    assert "nanosleep" not in CudaDriver().source(kernel, "sm_90")
+
+
 def test_updates_read_their_bytes_in_place(compiler):
     options = ["-DIN_PLACE=__grid_constant__"]
     assert b".local" not in compiler.compile(transfers.SOURCE, Target(75, ptx=True), options)

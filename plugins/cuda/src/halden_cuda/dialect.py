@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from halden.backend import codegen, ir
+from halden.backend import Feature, codegen, ir
 from halden.backend.streams import generate
 from halden_cuda import binaries, nvrtc
 from halden_cuda.target import Target
@@ -49,16 +49,18 @@ DIALECT = codegen.Dialect(
     # PCIe has no system-scope atomics, and none is needed: only one GPU updates a status block,
     # and the fences around each update show it to the host.
     system_atomic="atomic{op}",
-    # A lane that spins for the host call's lock can starve the lane of its warp that holds it.
-    # On Hopper two lanes are enough to hang, unless the one that waits sleeps.
-    reconverge="__nanosleep(2000)",
     prelude=_PRELUDE,
 )
+#: A lane that spins for the host call's lock can starve the lane of its warp that holds it: on
+#: Hopper two are enough to hang, unless the one that waits sleeps. The statement also follows
+#: every failure report, so other kernels go without.
+_HOST_CALL_DIALECT = attrs.evolve(DIALECT, reconverge="__nanosleep(2000)")
 
 
 def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
+    dialect = _HOST_CALL_DIALECT if Feature.HOSTCALL in kernel.info.features else DIALECT
     # NVRTC has the whole math library built in, and its errors are within halden's bounds.
-    return generate(kernel, GRID, DIALECT, ir.LIBRARY_MATH)
+    return generate(kernel, GRID, dialect, ir.LIBRARY_MATH)
 
 
 def register_options(kernel: ir.Kernel, target: Target) -> list[str]:
