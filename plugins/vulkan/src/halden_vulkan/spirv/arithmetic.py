@@ -116,8 +116,11 @@ class Arithmetic:
                 return left.min(right)
             case "max":
                 return left.max(right)
-            case "rem":
-                return left % right
+            case "div" | "rem":
+                # NVIDIA's driver 580 takes `a[i // n]` and `a[(i + 256) // n]` for one load if it
+                # can see that the indices are 64-bit quotients or remainders.
+                result = left % right if op == "rem" else left / right
+                return result | unknown_zero(self._builder).to(result.type)
             case "shr":
                 return left >> right
             case "shl":
