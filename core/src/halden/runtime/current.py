@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from halden.runtime import device as devices
 from halden.runtime import queue as queues
+from halden.runtime import scheduler
+from halden.runtime.waiting import FOREVER, Deadline
 
 if TYPE_CHECKING:
     from halden.runtime.device import Device
@@ -127,7 +129,7 @@ def queue() -> Queue:
 
 def synchronize(timeout: float | None = None) -> None:
     """Waits for the current queue, and raises the first error of its work."""
-    scope().queue.synchronize(timeout)
+    scheduler.synchronize(scope().track, FOREVER if timeout is None else Deadline(timeout))
 
 
 def _reset_in_child() -> None:

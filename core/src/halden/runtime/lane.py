@@ -135,6 +135,21 @@ class Lane:
             alarm.sleep(Deadline(None))  # The watcher needs only the lock.
         return self.device.check()
 
+    def drained(self, serial: int) -> bool:
+        """Whether all issued work has ended, with nothing due, after a brief wait without the lock.
+
+        `serial` must have been read under the lock, so that its work is on the stream.
+        """
+        try:
+            if self._markers or not self.stream.drain():
+                return False
+        except DeviceLostError as error:
+            with LOCK:
+                self.device.lose(error)
+        if serial > self.reached:
+            self.reached = serial
+        return not (self._due or self.device.lost)
+
     def retire(self, serial: int) -> None:
         """Runs what is due at a finished serial. Only for the runtime's own threads."""
         self._reach(serial)

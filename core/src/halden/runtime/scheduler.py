@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from halden.errors import DeadlockError, DeviceLostError
 from halden.runtime import output
 from halden.runtime.operation import Operation, blocked_by
-from halden.runtime.process import LOCK, locked, to_the_end
+from halden.runtime.process import LOCK, holds_lock, locked, to_the_end
 from halden.runtime.track import Track, backlogged, settle, unsettled
 from halden.runtime.waiting import FOREVER, Alarm, Deadline, refuse_inside_kernel, this_thread
 
@@ -153,21 +153,24 @@ def raise_if_skipped(operation: Operation) -> None:
 
 def synchronize(track: Track, deadline: Deadline) -> None:
     """Waits for all that is on a queue, and raises its error."""
+    if track.fast and not holds_lock():
+        # After plain launches that end soon, this is the whole wait, at half the general cost.
+        with LOCK:
+            epoch = track.epoch if track.fast and len(track.suspects) == 1 else None
+            serial = track.lane.serial
+        if epoch is not None and epoch in track.suspects and track.lane.drained(serial):
+            clean = not epoch.has_news() and epoch.is_open
+            if clean and not (track.failure or output.pending):
+                return
     with locked():
         last = track.last_pending()
         serial = track.serial
         # Skipped work that has been reported already is no news, though it has not left the queue.
         reported = last is not None and last.doom is not None and not last.doom.active
-        epoch = track.epoch if track.fast and len(track.suspects) == 1 else None
     if last is not None:
         track.device.check()
         wait_until_issued(last, deadline)
         serial = last.serial
-    elif epoch is not None and epoch in track.suspects:
-        # After plain launches, the time from the device's finish to the return is all that counts.
-        track.lane.wait(serial, deadline)
-        if not epoch.has_news() and epoch.is_open and not (track.failure or output.pending):
-            return
     wait_for_serial(track, serial, deadline)
     if last is not None and not reported:
         raise_if_skipped(last)
