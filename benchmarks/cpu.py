@@ -254,6 +254,7 @@ def process_start(table, name, warm):
                 for _ in range(count):
                     cache = folder if warm else tempfile.mkdtemp(dir=folder)
                     environment = {**os.environ, variable: cache, "HALDEN_DEVICE": "cpu"}
+                    environment.pop("PYTHONDONTWRITEBYTECODE", None)
                     outputs.add(subprocess.check_output([sys.executable, script], env=environment))
                 return time.perf_counter() - start
 
