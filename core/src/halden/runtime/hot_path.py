@@ -19,9 +19,6 @@ from halden.runtime.process import LOCK, holds_lock
 from halden.runtime.storage import admit
 from halden.runtime.variant import Variant
 
-#: Python's own names, which may stand in the text and so spare a call of `getattr`.
-_KNOWN_ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__", "cell_contents")
-
 _CALL = """\
 def call(*args, over=None, groups=None, group_size=None, queue=None, **named):
     try:
@@ -93,8 +90,6 @@ class _Source:
                 self.tests.append(f"{name} not in {holder}")
             else:
                 read = "{}[{}]" if assumption.kind == "item" else "getattr({}, {})"
-                if assumption.kind == "attribute" and assumption.name in _KNOWN_ATTRIBUTES:
-                    read = f"{{}}.{assumption.name}"
                 self.tests.append(f"{read.format(holder, name)} is {self.name(assumption.value)}")
 
     def name(self, value: Any) -> str:

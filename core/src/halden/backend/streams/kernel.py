@@ -96,53 +96,28 @@ class ModuleKernel(KernelFunction):
         """A launch like the last one costs one comparison, one `pack_into` and one C call."""
         parameters = ctypes.create_string_buffer(self._words.size + self._extra.size)
         aim = self._vendor.fast_launcher(self._by_value, parameters, 0)
+        pack = functools.partial(self._words.pack_into, parameters, 0)
+        pack_extra = functools.partial(self._extra.pack_into, parameters, self._words.size)
+        shape_words = slice(1, 1 + self.info.rank)
+        aimed_stream: Stream | None = None
+        aimed_shape: tuple[int, ...] = ()
+        fire: Callable[[], int]
 
-        def take_aim(stream: Stream, shape: tuple[int, ...]) -> Callable[[], int] | None:
-            parts = self._launches(shape)
-            if len(parts) != 1:
-                return None
-            self._extra.pack_into(parameters, self._words.size, *parts[0].words)
-            return aim(stream.handle, parts[0].grid, self._block)
+        def launch(stream: Stream, *words: Any) -> None:
+            nonlocal aimed_stream, aimed_shape, fire
+            if stream is not aimed_stream or words[shape_words] != aimed_shape:
+                # Cleared first and set last, so that an interrupt leaves nothing half aimed.
+                aimed_stream = None
+                aimed_shape = words[shape_words]
+                parts = self._launches(aimed_shape)
+                if len(parts) != 1:
+                    self._launch_checked(stream, words)
+                    return
+                pack_extra(*parts[0].words)
+                fire = aim(stream.handle, parts[0].grid, self._block)
+                aimed_stream = stream
+            pack(*words)
+            if fire():
+                self._launch_checked(stream, words)
 
-        make = _launcher_maker(len(self.info.word_types), self.info.rank)
-        return make(take_aim, self._words.pack_into, parameters, self._launch_checked)
-
-
-_LAUNCHER = """\
-def make(take_aim, pack_into, parameters, launch_checked):
-    aimed_stream = {aimed} = fire = None
-
-    def launch(stream, {words}):
-        nonlocal aimed_stream, {aimed_list}, fire
-        if stream is not aimed_stream or {changed}:
-            # Cleared first and set last, so that an interrupt leaves nothing half aimed.
-            aimed_stream = None
-            {aimed_list}, = {shape},
-            fire = take_aim(stream, ({shape},))
-            if fire is None:
-                return launch_checked(stream, ({words},))
-            aimed_stream = stream
-        pack_into(parameters, 0, {words})
-        if fire():
-            launch_checked(stream, ({words},))
-
-    return launch
-"""
-
-
-@functools.cache
-def _launcher_maker(count: int, rank: int) -> Callable[..., Callable[..., None]]:
-    """Makes launchers with a parameter for each word, which cost half of what `*words` does."""
-    words = [f"w{number}" for number in range(count)]
-    shape, aimed = words[1 : 1 + rank], [f"aimed{axis}" for axis in range(rank)]
-    source = _LAUNCHER.format(
-        words=", ".join(words),
-        shape=", ".join(shape),
-        aimed=" = ".join(aimed),
-        aimed_list=", ".join(aimed),
-        changed=" or ".join(map("{} != {}".format, shape, aimed)),
-    )
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<halden stream launcher>", "exec"), namespace)
-    maker: Callable[..., Callable[..., None]] = namespace["make"]
-    return maker
+        return launch
