@@ -191,7 +191,7 @@ class KernelFunction(ABC):
         """Must return `launch(stream, *words)`, which does what executing a `Launch` does.
 
         It is the hot path of every kernel call, and is *serialised*. Any launch shape with under
-        2**63 items must work, split if need be.
+        2**63 items must work, split if need be, or raise `UnsupportedError` naming the limit.
         """
 
     def bound_launcher(self, words: tuple[Any, ...]) -> Callable[[Any, int], None]:

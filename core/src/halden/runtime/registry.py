@@ -33,8 +33,6 @@ class Driver:
     distribution: str
     version: str
     factory: DeviceFactory | None = None
-    #: The module that its entry point names.
-    module: str = ""
     problem: str | None = None
     cause: BaseException | None = None
     allocators: dict[str, AllocatorFactory] = attrs.field(factory=dict)
@@ -197,7 +195,6 @@ def _load(entry: importlib.metadata.EntryPoint) -> _Plugin:
     origin = Driver(entry.name, package.name if package else "", package.version if package else "")
     plugin = _Plugin(origin)
     try:
-        origin.module = entry.module
         module = entry.load()
         version = getattr(module, "API_VERSION", None)
         if version != API_VERSION:
