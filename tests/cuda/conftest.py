@@ -11,6 +11,8 @@ import pytest
 
 import halden as hal
 
+sys.path.insert(0, str(Path(__file__).parent))
+
 MULTIPLY = """
 func.func @mul(%a: tensor<{n}xf32>, %b: tensor<{n}xf32>) -> tensor<{n}xf32> {{
   %0 = arith.mulf %a, %b : tensor<{n}xf32>
