@@ -1,7 +1,8 @@
 """Compares halden's CPU backend with Numba, PoCL, Warp, Quadrants and wgpu, in one run.
 
 Install the peers with `pip install numba pyopencl warp-lang quadrants wgpu`, and PoCL from the
-system's packages or with `pip install pocl-binary-distribution`. A row says if its peer is absent.
+system's packages or from conda-forge (`pocl-cpu`, with OCL_ICD_VENDORS set to its
+etc/OpenCL/vendors). A row says if its peer is absent.
 """
 
 import functools
@@ -312,10 +313,8 @@ def main():
         table = Table(title, options, pause=0.05)
         for name, row in ROWS.items():
             if table.wants(name):
-                try:
+                with table.row(name, *peers.ABSENT, hal.DriverUnavailableError):
                     row(table, name)
-                except (ImportError, peers.MissingPeerError, hal.DriverUnavailableError) as error:
-                    table.missing(name, str(error))
         table.finish()
 
 

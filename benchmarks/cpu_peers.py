@@ -49,6 +49,9 @@ class MissingPeerError(Exception):
     """A peer is installed, but lacks the device that the comparison needs."""
 
 
+ABSENT = ImportError, MissingPeerError
+
+
 @functools.cache
 def numba_kernels():
     import numba
@@ -124,7 +127,15 @@ def pocl():
     device = platforms[0].get_devices(cl.device_type.CPU)[0]
     context = cl.Context([device])
     queue = cl.CommandQueue(context)
-    program = cl.Program(context, OPENCL_SOURCE).build()
+    name = " ".join(platforms[0].version.split()[2:4])
+    try:
+        program = cl.Program(context, OPENCL_SOURCE).build()
+    except cl.RuntimeError as error:
+        if "unknown target CPU" not in str(error):
+            raise
+        raise MissingPeerError(
+            f"{name} is older than this processor; install a newer one"
+        ) from error
 
     def upload(array):
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
@@ -136,7 +147,7 @@ def pocl():
         return result
 
     return SimpleNamespace(
-        name=" ".join(platforms[0].version.split()[2:4]),
+        name=name,
         queue=queue,
         group_sums=program.group_sums,
         matmul=program.matmul,

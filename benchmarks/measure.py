@@ -2,7 +2,8 @@
 
     table = Table("CPU", parse_arguments(__doc__))
     if table.wants("saxpy"):
-        table.compare("saxpy", Entry("halden", run, check), Entry("Numba", ...), target=1.1)
+        with table.row("saxpy"):
+            table.compare("saxpy", Entry("halden", run, check), Entry("Numba", ...), target=1.1)
     table.finish()
 
 A ratio is our time over the peer's, so lower is better, and `target` is the highest that passes.
@@ -10,11 +11,13 @@ For "0.95 of the peer's speed", give `target=1 / 0.95`.
 """
 
 import argparse
+import contextlib
 import json
 import platform
 import statistics
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,11 +70,24 @@ class Table:
         self.options = options
         self.pause = pause
         self.rows: list[dict[str, Any]] = []
+        self.failed = False
         print(f"{title}\nratio = halden's time / the peer's: median (quartiles)\n")
         print(f"{'':38}{'halden':>10}{'peer':>10}  {'':20}{'ratio':22}target", flush=True)
 
     def wants(self, name: str) -> bool:
         return not self.options.only or any(w.lower() in name.lower() for w in self.options.only)
+
+    @contextlib.contextmanager
+    def row(self, name: str, *absent: type[Exception]) -> Iterator[None]:
+        """Lets the table go on after an error. Any but an `absent` one fails the run at its end."""
+        try:
+            yield
+        except absent as error:
+            self.missing(name, str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self.missing(name, f"FAILED with {type(error).__name__}")
+            self.failed = True
 
     def compare(
         self,
@@ -137,3 +153,5 @@ class Table:
         if self.options.json:
             report = {"title": self.title, "python": platform.python_version(), "rows": self.rows}
             self.options.json.write_text(json.dumps(report, indent=1) + "\n")
+        if self.failed:
+            raise SystemExit(1)

@@ -4,7 +4,6 @@ The lavapipe rows need Quadrants and wgpu, and lavapipe as the only device (set 
 """
 
 import functools
-import traceback
 
 import cpu_peers
 import gpu_kernels as kernels
@@ -205,29 +204,22 @@ def beside_cuda(table, info):
         if not twins:
             table.missing(name, f"no CUDA device is named {info.name!r}")
             continue
-        ours, peer = (
-            entry("halden", info.uri, workload),
-            entry("halden on CUDA", twins[0], workload),
-        )
-        try:
+        with table.row(name):
+            ours, peer = (
+                entry("halden", info.uri, workload),
+                entry("halden on CUDA", twins[0], workload),
+            )
             table.compare(name, ours, peer, **options)
-        except AssertionError:
-            traceback.print_exc()
-            table.missing(name, "FAILED with a wrong result")
 
 
 def on_lavapipe(table, info):
     for peer, make in LAVAPIPE_PEERS.items():
         if not table.wants(name := f"launch and wait ({peer})"):
             continue
-        try:
+        with table.row(name, *cpu_peers.ABSENT):
             theirs = peer_entry(peer, make)
-        except (ImportError, cpu_peers.MissingPeerError) as error:
-            table.missing(name, str(error))
-            continue
-        table.compare(
-            name, entry("halden", info.uri, functools.partial(launch, True)), theirs, target=1
-        )
+            ours = entry("halden", info.uri, functools.partial(launch, True))
+            table.compare(name, ours, theirs, target=1)
 
 
 def main():
@@ -236,7 +228,6 @@ def main():
     table = Table(f"Vulkan on {info.name}", options)
     (on_lavapipe if info.kind == "software" else beside_cuda)(table, info)
     table.finish()
-    raise SystemExit(any("FAILED" in row.get("missing", "") for row in table.rows))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,50 @@
+"""The benchmarks' table: one bad row costs no other, and a wrong result fails the run."""
+
+import argparse
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+MEASURE = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "measure.py"))
+
+
+def side(seconds, check=lambda: None):
+    return MEASURE["Entry"]("side", lambda count: seconds * count, check)
+
+
+def fill_table(path, error):
+    def check():
+        raise error
+
+    table = MEASURE["Table"]("test", argparse.Namespace(only=[], rounds=3, sample=1, json=path))
+    for name, peer in [("bad", side(4, check)), ("good", side(4))]:
+        with table.row(name, ImportError):
+            table.compare(name, side(1), peer, target=1)
+    return table
+
+
+def test_an_absent_peer_costs_only_its_row(tmp_path):
+    path = tmp_path / "rows.json"
+    fill_table(path, ImportError("no such peer")).finish()
+    bad, good = json.loads(path.read_text())["rows"]
+    assert bad == {"name": "bad", "missing": "no such peer"}
+    assert (good["ratio"], good["met"]) == (0.25, True)
+
+
+@pytest.mark.parametrize("kind", [AssertionError, RuntimeError])
+def test_any_other_error_fails_the_run_once_the_rest_is_saved(tmp_path, capsys, kind):
+    path = tmp_path / "rows.json"
+    table = fill_table(path, kind("the cause"))
+    with pytest.raises(SystemExit, match="1"):
+        table.finish()
+    bad, good = json.loads(path.read_text())["rows"]
+    assert bad == {"name": "bad", "missing": f"FAILED with {kind.__name__}"}
+    assert good["ratio"] == 0.25
+    assert "the cause" in capsys.readouterr().err
+
+
+def test_ctrl_c_ends_the_table(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fill_table(tmp_path / "rows.json", KeyboardInterrupt())
