@@ -46,7 +46,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) { counts[id.x] += 1; }
 
 
 class MissingPeerError(Exception):
-    """A peer is installed, but lacks the device that the comparison needs."""
+    """A peer is installed, but cannot run the comparison on this machine."""
 
 
 ABSENT = ImportError, MissingPeerError

@@ -5,7 +5,6 @@ It needs those three packages. With --json, `gpu_plot.py` can draw the "sweep" r
 
 import functools
 import statistics
-import traceback
 
 import cupy as cp
 import gpu_kernels as kernels
@@ -397,24 +396,17 @@ ROWS = [
 
 
 def main():
-    options, failed = parse_arguments(__doc__), False
+    options = parse_arguments(__doc__)
     with hal.use("cuda"), STREAM:
         table = Table(hal.device().info.name, options)
         for name, row, *arguments in ROWS:
             if not table.wants(name):
                 continue
-            try:
+            with table.row(name, AbsentError):
                 row(table, name, *arguments)
-            except AbsentError as error:
-                table.missing(name, str(error))
-            except Exception as error:
-                traceback.print_exc()
-                table.missing(name, f"FAILED with {type(error).__name__}")
-                failed = True
             hal.device().allocator.trim()
             cp.get_default_memory_pool().free_all_blocks()
         table.finish()
-    raise SystemExit(failed)
 
 
 if __name__ == "__main__":
