@@ -32,11 +32,12 @@ cpu = registry.find("cpu").require()
 compile_for_cpu, sources = cpu.compile, set()
 
 def compile_for_both(kernel, target):
-    if kernel.info.shared_bytes < 48 << 10:
+    if kernel.info.shared_bytes <= 227 << 10:
         grid = codegen.to_grid(kernel, dialect.GRID, codegen.ir.LIBRARY_MATH)
         source = codegen.emit_cpp(grid, dialect.DIALECT, [codegen.VALUE_ENTRY])
         if source not in sources:
-            nvrtc.load().compile(source, Target(90), ["--Ofast-compile=max"], kernel.info)
+            quick = ["--Ofast-compile=max"] if nvrtc.load().version >= (12, 9) else []
+            nvrtc.load().compile(source, Target(90), quick, kernel.info)
             sources.add(source)
     return compile_for_cpu(kernel, target)
 
@@ -113,6 +114,23 @@ def test_checks_cost_no_registers(compiler, kernel):
     unlimited = compiler.compile(dialect.generate_cuda(kernel)[0], Target(90), kernel=kernel.info)
     limited = CudaDriver().compile(kernel, "sm_90").code
     assert binaries.registers(limited) <= 32 < binaries.registers(unlimited)
+
+
+@pytest.mark.parametrize(("floats", "dynamic"), [(12_000, 0), (12_288, 49_168), (50_001, 200_024)])
+def test_shared_arrays_past_48_kib_are_dynamic(compiler, floats, dynamic):
+    """Besides the floats there are 3 flags, padded to 8 bytes, and 8 for failures."""
+
+    def large(out):
+        flags, values = hal.shared(3, np.uint8), hal.shared(floats, np.float32)
+        i = hal.local_id(0)
+        flags[i], values[i] = 1, 2
+        hal.barrier()
+        out[i] = flags[2 - i] + values[2 - i]
+
+    signature = Signature((ArrayType(Type.F32, 1),), 1, (3,))
+    frontend.capture(large)
+    binary = CudaDriver().compile(frontend.translate(large, signature).kernel, "sm_90")
+    assert binary.notes.get("dynamic_shared", 0) == dynamic
 
 
 def ask(out):

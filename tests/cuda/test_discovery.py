@@ -89,6 +89,22 @@ def test_a_driver_older_than_the_compiler_is_found_by_its_versioned_name(discove
     assert not list((tmp_path / "cache").rglob("*"))
 
 
+def test_a_cuda_12_driver_gets_the_nvrtc_for_it_or_is_told_how(discover, compiler):
+    report = discover(version=12020)
+    if compiler.version[0] == 12:
+        assert report["available"]
+        assert report["libraries"]["nvrtc"].startswith("12.")
+    else:
+        assert "cannot run code from NVRTC 13" in report["reason"]
+        assert "extra 'cuda12'" in report["reason"]
+
+
+def test_the_nvrtc_that_the_driver_runs_wins_over_that_of_the_bindings(discover, compiler):
+    before = "import importlib.metadata\nimportlib.metadata.version = lambda name: '13.0.0'\n"
+    assert discover(version=13000, before=before)["libraries"]["nvrtc"].startswith("13.")
+    assert discover(version=12080, before=before)["available"] == (compiler.version[0] == 12)
+
+
 def test_a_missing_optional_symbol_turns_off_one_feature(discover):
     report = discover(without=["cuFuncGetParamInfo"])
     assert report["available"]
@@ -103,8 +119,8 @@ def test_a_missing_optional_symbol_turns_off_one_feature(discover):
         ({"version": 11040}, ["CUDA 11.4 at", "NVRTC", "update the driver"]),
         ({"init": 100}, ["did not start", "CUDA_VISIBLE_DEVICES"]),
         ({"init": 34}, ["stubs"]),
-        ({"major": 5}, ["Stub GPU is sm_50", "newer GPU"]),
-        ({"before": "import sys; sys.modules['cuda.bindings'] = None"}, ["NVRTC", "pip install"]),
+        ({"major": 6}, ["Stub GPU is sm_60", "newer GPU"]),
+        ({"before": "import sys; sys.modules['cuda.bindings'] = None"}, ["install cuda-bindings"]),
     ],
 )
 def test_an_unusable_driver_gives_the_reason_and_the_cure(discover, stub, words):

@@ -11,7 +11,7 @@ Lowered IR has no node that `ir` marks high level. A variable may be assigned by
 """
 
 from halden.compiler import cache, ir, status, walk
-from halden.compiler.cpp import TABLE_ENTRY, VALUE_ENTRY, Dialect, emit_cpp
+from halden.compiler.cpp import TABLE_ENTRY, VALUE_ENTRY, Dialect, dynamic_shared_bytes, emit_cpp
 from halden.compiler.evaluator import PreparedKernel, evaluate
 from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
 from halden.compiler.passes.lowering import Proof, Rows, lower, prove_launch, split_rows
@@ -35,6 +35,7 @@ __all__ = [
     "Rows",
     "Type",
     "cache",
+    "dynamic_shared_bytes",
     "emit_cpp",
     "evaluate",
     "format_kernel",

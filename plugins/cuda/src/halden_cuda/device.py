@@ -66,7 +66,7 @@ def describe(ordinal: int) -> DeviceInfo:
             max_group_items=get("MAX_THREADS_PER_BLOCK"),
             max_group_size=triple("MAX_BLOCK_DIM"),
             max_grid=triple("MAX_GRID_DIM"),
-            shared_memory=get("MAX_SHARED_MEMORY_PER_BLOCK") - _RESERVED_SHARED_BYTES,
+            shared_memory=get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - _RESERVED_SHARED_BYTES,
             subgroup_size=get("WARP_SIZE"),
             compute_units=get("MULTIPROCESSOR_COUNT"),
             max_binding=memory,
@@ -105,8 +105,7 @@ class CudaDevice(StreamDevice):
                 "kernels; update it to load precompiled code"
             )
         hints = binaries.inspect(data, self._target)
-        # Dynamic shared memory may go beyond the limit for static.
-        most_shared = _attribute(self.info.ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        most_shared = self.info.limits.shared_memory + _RESERVED_SHARED_BYTES
         limits = attrs.evolve(self.info.limits, shared_memory=most_shared)
         wanted = None if exports is None else {export.name for export in exports}
         describe_module = functools.partial(self._layouts, hints, wanted)

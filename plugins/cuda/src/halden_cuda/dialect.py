@@ -49,6 +49,7 @@ DIALECT = codegen.Dialect(
     # PCIe has no system-scope atomics, and none is needed: only one GPU updates a status block,
     # and the fences around each update show it to the host.
     system_atomic="atomic{op}",
+    max_static_shared=48 << 10,
     prelude=_PRELUDE,
 )
 #: A lane that spins for the host call's lock can starve the lane of its warp that holds it: on

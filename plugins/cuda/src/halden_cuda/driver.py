@@ -13,7 +13,7 @@ from halden.backend import (
     DriverUnavailableError,
     ir,
 )
-from halden_cuda import libcuda, nvrtc
+from halden_cuda import libcuda, libnvrtc, nvrtc
 from halden_cuda.target import Target
 
 
@@ -30,17 +30,20 @@ class CudaDriver(DeviceFactory):
         if driver.version[0] < compiler.version[0]:
             raise DriverUnavailableError(
                 f"the NVIDIA driver (CUDA {driver.describe()}) cannot run code from NVRTC "
-                f"{compiler.describe()}; update the driver to one for CUDA {compiler.version[0]}"
+                f"{compiler.describe()}; {libnvrtc.cure()}"
             )
-        from halden_cuda.device import describe
+        try:
+            from halden_cuda.device import describe
+        except ImportError as error:
+            raise DriverUnavailableError(f"{error}; pip install cuda-bindings") from error
 
         found = [describe(ordinal) for ordinal in range(count)]
         oldest = min(compiler.architectures)
         usable = [info for info in found if Target.parse(info.target).architecture >= oldest]
         if not usable:
             raise DriverUnavailableError(
-                f"{found[0].name} is {found[0].target}, and NVRTC {compiler.describe()} compiles "
-                f"for sm_{oldest} and newer; use a newer GPU, or halden's Vulkan backend"
+                f"{found[0].name} is {found[0].target}, and with NVRTC {compiler.describe()} "
+                f"halden needs sm_{oldest} or newer; use a newer GPU, or halden's Vulkan backend"
             )
         return usable
 

@@ -26,7 +26,7 @@ SYSTEM_DRIVER_MISMATCH = 803
 #: or a context that somebody else has destroyed.
 STICKY = frozenset({4, 214, 220, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911})
 
-_CURE = "install the NVIDIA driver, version 580 or newer, from your system's packages or NVIDIA"
+_CURE = "install the NVIDIA driver, version 525 or newer, from your system's packages or NVIDIA"
 _INIT_CURES = {
     NO_DEVICE: "check nvidia-smi and CUDA_VISIBLE_DEVICES; a container must be given the GPU",
     STUB_LIBRARY: "take the CUDA toolkit's 'stubs' folder off LD_LIBRARY_PATH",

@@ -9,7 +9,8 @@ from halden.backend import DriverUnavailableError
 from halden.backend.loader import Library, load_library
 from halden.backend.nccl import NcclTransport
 
-_CURE = "pip install nvidia-nccl-cu13 cuda-pathfinder"
+#: It is no dependency, because the two wheels install one file, and PyTorch pins one of them.
+_CURE = "pip install nvidia-nccl-cu13, or nvidia-nccl-cu12 for CUDA 12"
 
 
 class Nccl(NcclTransport):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from collections.abc import Sequence
@@ -14,31 +15,35 @@ from halden.backend import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from halden_cuda import libnvrtc
 from halden_cuda.target import Target
 
 #: For generated code. It never reads a variable before assigning it, whatever NVRTC suspects.
 _KERNEL_OPTIONS = ("--std=c++17", "--disable-warnings")
 _ARCHITECTURE_OPTIONS = ("-arch", "--gpu-architecture")
+#: The first version with `__maxnreg__`, and the first with a cache of its own.
+_OLDEST_VERSION, _CACHING_VERSION = (12, 4), (12, 9)
+#: Generated code needs Volta's `__grid_constant__`, `__nanosleep` and independent lanes.
+_OLDEST_ARCHITECTURE = 70
 _OUT_OF_MEMORY = 1
 _MESSAGE_CHARACTERS = 4000
 
 
 class Nvrtc:
     def __init__(self) -> None:
-        try:
-            from cuda import pathfinder
-            from cuda.bindings import nvrtc
-
-            self.path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or "")
-            self._api: Any = nvrtc
-            self.version: tuple[int, int] = tuple(self._call(nvrtc.nvrtcVersion))
-            (self.architectures,) = self._call(nvrtc.nvrtcGetSupportedArchs)
-        except (ImportError, OSError, RuntimeError, CompileError) as error:
-            reason = str(error).strip().partition("\n")[0]
+        self._library = libnvrtc.load()
+        self.path = self._library.path
+        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        self._call("Version", ctypes.byref(major), ctypes.byref(minor))
+        self.version = major.value, minor.value
+        if self.version < _OLDEST_VERSION:
             raise DriverUnavailableError(
-                f"NVRTC could not be loaded ({reason}); "
-                "pip install cuda-bindings cuda-pathfinder nvidia-cuda-nvrtc"
-            ) from error
+                f"NVRTC {self.describe()} is older than 12.4; {libnvrtc.cure()} --upgrade"
+            )
+        self._call("GetNumSupportedArchs", ctypes.byref(count))
+        known = (ctypes.c_int * count.value)()
+        self._call("GetSupportedArchs", known)
+        self.architectures = [number for number in known if number >= _OLDEST_ARCHITECTURE]
 
     def describe(self) -> str:
         return f"{self.version[0]}.{self.version[1]} at {self.path}"
@@ -61,22 +66,23 @@ class Nvrtc:
         """
         if any("\0" in text for text in (source, *options)):
             raise CompileError("CUDA source and options cannot hold a NUL character")
-        # NVRTC's own cache starts the driver, after which a forked child cannot use it.
-        options = ["--no-cache", *(_KERNEL_OPTIONS if kernel else ()), *options]
+        options = [*(_KERNEL_OPTIONS if kernel else ()), *options]
+        if self.version >= _CACHING_VERSION:
+            # NVRTC's own cache starts the driver, after which a forked child cannot use it.
+            options.append("--no-cache")
         if not any(option.startswith(_ARCHITECTURE_OPTIONS) for option in options):
             options.append(f"--gpu-architecture={self._nearest(target)}")
         if "#include" in source:
             options += _include_options()
-        api = self._api
-        text = source.encode(errors="replace")
-        (program,) = self._call(api.nvrtcCreateProgram, text, b"source.cu", 0, [], [])
+        program, text = ctypes.c_void_p(), source.encode(errors="replace")
+        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        self._call("CreateProgram", ctypes.byref(program), text, b"source.cu", 0, None, None)
         try:
-            (code,) = api.nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
-            if code:
+            if code := self._library.function("nvrtcCompileProgram")(program, len(words), words):
                 raise self._refusal(program, code, kernel)
             image = self._output(program, "CUBIN") or self._output(program, "PTX")
         finally:
-            api.nvrtcDestroyProgram(program)
+            self._call("DestroyProgram", ctypes.byref(program))
         if not image.rstrip(b"\0"):
             raise CompileError(f"NVRTC made neither a cubin nor PTX with the options {options}")
         return image
@@ -87,32 +93,34 @@ class Nvrtc:
         older = [number for number in self.architectures if number < target.architecture]
         if not older:
             raise UnsupportedError(
-                f"NVRTC {self.describe()} cannot compile for {target}; "
+                f"halden cannot compile for {target} with NVRTC {self.describe()}; "
                 f"its oldest target is sm_{min(self.architectures)}"
             )
         return Target(max(older), ptx=True)
 
-    def _refusal(self, program: Any, code: Any, kernel: KernelInfo | None) -> Exception:
+    def _refusal(self, program: Any, code: int, kernel: KernelInfo | None) -> Exception:
         if code == _OUT_OF_MEMORY:
             return OutOfMemoryError("NVRTC ran out of host memory")
         log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
         subject = f"kernel {kernel.name!r}" if kernel else "the source"
-        message = f"NVRTC refused {subject} ({code.name}):\n{log[:_MESSAGE_CHARACTERS]}"
+        message = f"NVRTC refused {subject} ({self._name(code)}):\n{log[:_MESSAGE_CHARACTERS]}"
         return CompileError(message, (kernel.location,) if kernel else (), log)
 
     def _output(self, program: Any, kind: str) -> bytes:
-        (size,) = self._call(getattr(self._api, f"nvrtcGet{kind}Size"), program)
-        data = bytearray(size)
-        if size:
-            self._call(getattr(self._api, f"nvrtcGet{kind}"), program, data)
-        return bytes(data)
+        size = ctypes.c_size_t()
+        self._call(f"Get{kind}Size", program, ctypes.byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        if size.value:
+            self._call(f"Get{kind}", program, data)
+        return data.raw
 
-    @staticmethod
-    def _call(function: Any, *arguments: Any) -> Any:
-        code, *results = function(*arguments)
-        if code:
-            raise CompileError(f"{function.__name__} failed with {code.name}")
-        return results
+    def _call(self, name: str, *arguments: Any) -> None:
+        if code := self._library.function(f"nvrtc{name}")(*arguments):
+            raise CompileError(f"nvrtc{name} failed with {self._name(code)}")
+
+    def _name(self, code: int) -> str:
+        name: bytes = self._library.function("nvrtcGetErrorString", result=ctypes.c_char_p)(code)
+        return name.decode()
 
 
 @functools.cache

@@ -127,7 +127,14 @@ class CudaVendor(Vendor):
             self._in_context(self._wait, _POINTERS[stream], _POINTERS[event], 0)
 
     def seconds_between(self, start: int, end: int) -> float:
-        return float(self._call(cu.cuEventElapsedTime, start, end)) / 1000
+        # The bindings for CUDA 13 know only the version that drivers have had since 12.8.
+        elapsed = self._driver.library.function("cuEventElapsedTime_v2", "cuEventElapsedTime")
+        milliseconds = ctypes.c_float()
+        if not self._in_context(
+            elapsed, ctypes.byref(milliseconds), _POINTERS[start], _POINTERS[end]
+        ):
+            raise self._driver.error(NOT_READY, "cuEventElapsedTime failed")
+        return milliseconds.value / 1000
 
     # Memory
 

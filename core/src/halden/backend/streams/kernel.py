@@ -23,7 +23,10 @@ def generate(
 ) -> tuple[str, dict[str, Any]]:
     """The C++ of a kernel, and the notes for the `Binary` that it compiles to."""
     grid = codegen.to_grid(kernel, target, native_math)
-    return codegen.emit_cpp(grid, dialect), {"plan": grid.plan.to_json()}
+    notes: dict[str, Any] = {"plan": grid.plan.to_json()}
+    if nbytes := codegen.dynamic_shared_bytes(grid, dialect):
+        notes["dynamic_shared"] = nbytes
+    return codegen.emit_cpp(grid, dialect), notes
 
 
 class ModuleKernel(KernelFunction):
@@ -32,13 +35,14 @@ class ModuleKernel(KernelFunction):
         self._vendor = vendor
         plan = codegen.Plan.from_json(binary.notes["plan"])
         self._block = plan.group_size
+        self._shared = binary.notes.get("dynamic_shared", 0)
         self._launches = functools.lru_cache(256)(plan.launches)
         self._words = struct.Struct(info.word_format)
         self._extra = struct.Struct(f"={plan.extra_words}q")
         self._module = vendor.load_module(binary.code)
         try:
-            self._by_value = vendor.get_function(self._module, codegen.VALUE_ENTRY)
-            self._by_table = vendor.get_function(self._module, codegen.TABLE_ENTRY)
+            self._by_value = vendor.get_function(self._module, codegen.VALUE_ENTRY, self._shared)
+            self._by_table = vendor.get_function(self._module, codegen.TABLE_ENTRY, self._shared)
         except Exception:
             self.close()
             raise
@@ -49,7 +53,7 @@ class ModuleKernel(KernelFunction):
 
     def prepared_launcher(self) -> PreparedLauncher:
         parameters = ctypes.create_string_buffer(self._words.size + self._extra.size)
-        aim_grid = self._vendor.fast_launcher(self._by_value, parameters, 0)
+        aim_grid = self._vendor.fast_launcher(self._by_value, parameters, self._shared)
         pack_extra = functools.partial(self._extra.pack_into, parameters, self._words.size)
 
         def aim(stream: Stream, shape: tuple[int, ...]) -> Callable[[], int]:
@@ -75,7 +79,9 @@ class ModuleKernel(KernelFunction):
 
     def _calls(self, function: int, head: bytes, shape: tuple[int, ...]) -> list[KernelCall]:
         return [
-            KernelCall(function, part.grid, self._block, head + self._extra.pack(*part.words))
+            KernelCall(
+                function, part.grid, self._block, head + self._extra.pack(*part.words), self._shared
+            )
             for part in self._launches(shape)
         ]
 

@@ -47,3 +47,4 @@ class Dialect:
     clz: str = "__clzll((i64){value})"
     #: The name of a function like `memcpy`.
     copy_bytes: str = "memcpy"
+    max_static_shared: int | None = None

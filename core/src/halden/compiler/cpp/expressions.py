@@ -54,6 +54,10 @@ def true_type(kind: Type) -> str:
     return f"i{kind.bits}" if kind.is_signed else held_as(kind)
 
 
+def stored_as(kind: Type) -> str:
+    return "u8" if kind is Type.BOOL else held_as(kind)
+
+
 def name(named: ir.Var | ir.Scratch) -> str:
     """The prefix keeps names such as `y0` and `float4` apart from the compiler's own."""
     return f"v_{named.name}"

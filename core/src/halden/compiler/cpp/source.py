@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from halden.compiler.cpp.dialect import Dialect
 from halden.compiler.cpp.expressions import held_as
+from halden.compiler.cpp.scratch import dynamic_layout
 from halden.compiler.cpp.statements import Statements
 from halden.compiler.passes.grid import GridKernel
 
@@ -28,6 +29,11 @@ _TYPES = [
         for held in ("u8", "u16", "u32", "u64", "f32", "f64")
     ),
 ]
+
+
+def dynamic_shared_bytes(grid: GridKernel, dialect: Dialect) -> int:
+    """The dynamic shared memory that each launch of the code from `emit_cpp` must be given."""
+    return dynamic_layout(grid.kernel.scratch, dialect)[1]
 
 
 def emit_cpp(

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from halden.compiler import ir, walk
+from halden.compiler.cpp import scratch
 from halden.compiler.cpp.dialect import Dialect
-from halden.compiler.cpp.expressions import Expressions, held_as, name, true_type
+from halden.compiler.cpp.expressions import Expressions, held_as, name, stored_as, true_type
 from halden.compiler.passes.control import merged_variables
 from halden.compiler.passes.shorthand import binary, compare, unsigned
 from halden.compiler.signature import Type
@@ -16,10 +17,6 @@ _ATOMICS = {
     "add": "Add", "min": "Min", "max": "Max", "and": "And", "or": "Or", "xor": "Xor",
     "exchange": "Exch", "cas": "CAS",
 }  # fmt: skip
-
-
-def stored_as(kind: Type) -> str:
-    return "u8" if kind is Type.BOOL else held_as(kind)
 
 
 def _talks_to_host(block: ir.Block) -> bool:
@@ -61,13 +58,8 @@ class Statements:
                 pointer = f"{name(memory.address)}_{memory.type.name.lower()}s"
                 self._line(f"{element}* const {pointer} = {self._pointer(memory, element)};")
                 self._arrays[memory] = pointer
-        # Alignment lets the compiler fetch several elements at once.
-        aligned = " __attribute__((aligned(16)))" if _may_align(kernel.scratch) else ""
-        for array in kernel.scratch:
-            declaration = f"{stored_as(array.type)} {name(array)}[{max(array.size, 1)}]"
-            if array.space == "shared":
-                declaration = f"{self._dialect.shared} {declaration}{aligned}"
-            self._line(f"{declaration};")
+        for line in scratch.declarations(kernel.scratch, self._dialect):
+            self._line(line)
         merged = merged_variables(kernel.body)
         for variable in walk.assigned(kernel.body):
             if variable in merged:
@@ -231,11 +223,6 @@ def _combine(op: str, a: ir.Var, b: ir.Var) -> ir.Expr:
         return binary("add", a, b)
     better = compare("lt" if op == "min" else "gt", b, a)
     return ir.Select(binary("or", better, compare("ne", b, b)) if a.type.is_float else better, b, a)
-
-
-def _may_align(scratch: tuple[ir.Scratch, ...]) -> bool:
-    """Whether aligning the shared arrays to 16 bytes adds under 16 bytes in all."""
-    return sum(a.size * a.type.size % 16 != 0 for a in scratch if a.space == "shared") <= 1
 
 
 class _Lanes:

@@ -48,6 +48,34 @@ def test_the_largest_group_runs_and_a_larger_one_is_refused(device):
 
 
 @needs_groups
+@pytest.mark.each_command_buffer
+def test_all_of_the_shared_memory_can_be_used(device):
+    words = device.limits.shared_memory // 8 * 2 - 4
+
+    @hal.kernel
+    def kernel(out):
+        flags, space, ends = hal.shared(3, "uint8"), hal.shared(words, "int32"), hal.shared(1, "u8")
+        item, group = hal.local_id(0), hal.group_id(0)
+        flags[item], ends[0] = item + 1, 7
+        for k in range(item, words, 3):
+            space[k] = k + group
+        hal.barrier()
+        right = 0
+        for k in range(2 - item, words, 3):
+            right += space[k] == k + group
+        out[group, item] = right * 100 + int(flags[2 - item]) * 10 + int(ends[0])
+
+    expected = [[len(range(k, words, 3)) * 100 + k * 10 + 17 for k in (2, 1, 0)]] * 2
+    direct, recorded = hal.zeros((2, 3), "int64"), hal.zeros((2, 3), "int64")
+    kernel(direct, groups=2, group_size=3)
+    commands = device.command_buffer()
+    commands.launch(kernel, recorded, groups=2, group_size=3)
+    commands.finish()
+    hal.queue().submit(commands)
+    assert direct.numpy().tolist() == recorded.numpy().tolist() == expected
+
+
+@needs_groups
 def test_shared_memory_past_the_limit_is_refused(device):
     size = device.limits.shared_memory + 1
 
