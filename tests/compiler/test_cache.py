@@ -80,7 +80,7 @@ def test_size_zero_switches_the_cache_off(entry, root, monkeypatch):
     assert list(root.iterdir()) == [entry]
 
 
-@pytest.mark.parametrize(("text", "size"), [("123", 123), ("1.5k", 1536), ("2 GiB", 2 << 30)])
+@pytest.mark.parametrize(("text", "size"), [("123", 123), ("1.5k", 1500), ("2 GiB", 2 << 30)])
 def test_sizes_take_units(monkeypatch, text, size):
     monkeypatch.setenv("HALDEN_CACHE_SIZE", text)
     assert cache.size_limit() == size
@@ -102,7 +102,7 @@ def test_the_default_directory_is_the_users_own(monkeypatch, tmp_path):
 
 
 def test_eviction_spares_what_is_used_and_what_is_not_ours(entry, root, monkeypatch):
-    monkeypatch.setenv("HALDEN_CACHE_SIZE", "64K")
+    monkeypatch.setenv("HALDEN_CACHE_SIZE", "64KiB")
     foreign, abandoned = root / "notes.txt", root / f"{entry.name}.{'0' * 16}.partial"
     for path in (foreign, abandoned):
         path.write_text("old")
@@ -120,7 +120,7 @@ def test_eviction_spares_what_is_used_and_what_is_not_ours(entry, root, monkeypa
 
 
 def test_a_large_cache_stays_bounded_with_few_sweeps(root, monkeypatch):
-    monkeypatch.setenv("HALDEN_CACHE_SIZE", "2M")
+    monkeypatch.setenv("HALDEN_CACHE_SIZE", "2MiB")
     listings, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listings.append(path) or scandir(path))
     for number in range(800):

@@ -116,9 +116,9 @@ def test_checks_cost_no_registers(compiler, kernel):
     assert binaries.registers(limited) <= 32 < binaries.registers(unlimited)
 
 
-@pytest.mark.parametrize(("floats", "dynamic"), [(12_000, 0), (12_288, 49_168), (50_001, 200_024)])
+@pytest.mark.parametrize(("floats", "dynamic"), [(12_000, 0), (12_288, 49_160), (50_001, 200_016)])
 def test_shared_arrays_past_48_kib_are_dynamic(compiler, floats, dynamic):
-    """Besides the floats there are 3 flags, padded to 8 bytes, and 8 for failures."""
+    """Each array is padded to a multiple of 8 bytes."""
 
     def large(out):
         flags, values = hal.shared(3, np.uint8), hal.shared(floats, np.float32)

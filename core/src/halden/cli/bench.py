@@ -32,7 +32,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
         device = hal.device(options.uri)
         largest = _largest(device, options.max_size)
     except ValueError as error:
-        parser.error(str(error))
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
 
     def show(line: str = "") -> None:
         if not options.json:

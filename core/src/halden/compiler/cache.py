@@ -5,7 +5,7 @@ rename, so readers see all of it or none, and nobody takes a lock. Nothing is sy
 checksum exposes an entry that a crash left incomplete.
 
 `HALDEN_CACHE_DIR` names the directory. `HALDEN_CACHE_SIZE` bounds the entries' total size, in
-bytes or with a suffix (`512M`, `2GiB`); 0 switches the cache off.
+bytes or with a suffix (`500MB`, `2GiB`); 0 switches the cache off.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ import time
 import warnings
 from pathlib import Path
 
+from halden import settings
+
 DEFAULT_SIZE = 1 << 30
 
 _TAG = b"halden cache 1\n"
@@ -25,7 +27,6 @@ _HEADER_BYTES = len(_TAG) + hashlib.sha256().digest_size
 _KEY = re.compile(r"[0-9a-f]{64}")
 #: Eviction touches nothing else, so the directory may be one that holds other files.
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{16}\.partial)?")
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
 #: A file system spends whole blocks on a file.
 _BLOCK_BYTES = 4096
 #: A partial file this old has lost its writer.
@@ -37,7 +38,7 @@ _SWEEPS_PER_LIMIT = 64
 def directory() -> Path | None:
     """Where entries live, or None for a user with no home."""
     try:
-        if chosen := os.environ.get("HALDEN_CACHE_DIR"):
+        if chosen := settings.read("HALDEN_CACHE_DIR"):
             return Path(chosen).expanduser()
         variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
         base = Path(os.environ.get(variable, ""))
@@ -50,18 +51,12 @@ def directory() -> Path | None:
 
 def size_limit() -> int:
     """The bound in bytes. Zero means that the cache is off."""
-    text = os.environ.get("HALDEN_CACHE_SIZE")
-    if not text:
-        return DEFAULT_SIZE
-    match = _SIZE.fullmatch(text)
-    if match is None:
-        warnings.warn(
-            f"HALDEN_CACHE_SIZE is {text!r}, so the default of 1G applies; "
-            "give bytes, a size such as 512M, or 0 to switch the cache off",
-            stacklevel=1,
-        )
-        return DEFAULT_SIZE
-    return int(float(match[1]) * (1 << 10 * " kmgt".index((match[2] or " ").lower())))
+    try:
+        if text := settings.read("HALDEN_CACHE_SIZE"):
+            return settings.parse_size(text, "HALDEN_CACHE_SIZE")
+    except ValueError as error:
+        warnings.warn(f"{error}; the default of 1GiB applies", stacklevel=1)
+    return DEFAULT_SIZE
 
 
 def fetch(key: str) -> bytes | None:

@@ -3,11 +3,10 @@
 import atexit
 import contextlib
 import ctypes
-import os
 import time
 
 from halden.errors import DeviceLostError, HalError
-from halden.runtime.base import reports
+from halden.runtime.base import fork, reports
 from halden.runtime.base.device_state import DeviceState, opened
 from halden.runtime.base.failure import log_unraised
 from halden.runtime.base.process import LOCK, log
@@ -78,4 +77,4 @@ def _in_child() -> None:
 
 def install() -> None:
     atexit.register(_at_exit)
-    os.register_at_fork(after_in_child=_in_child)
+    fork.in_child(_in_child)

@@ -32,8 +32,8 @@ def processor() -> tuple[str, tuple[Target, ...]]:
     architecture = _ARCHITECTURES.get(platform.machine())
     if architecture is None or os.name != "posix" or sys.maxsize < 2**32:
         raise DriverUnavailableError(
-            f"the cpu driver needs a 64-bit Python on x86-64 or Arm Linux, and this is "
-            f"{platform.system()} on {platform.machine()}"
+            f"the cpu driver needs a 64-bit Python for Linux or macOS on x86-64 or Arm, and "
+            f"this is {platform.system()} on {platform.machine()}"
         )
     fields = _fields("/proc/cpuinfo")
     flags = set(fields.get("flags", "").split())
@@ -44,7 +44,7 @@ def processor() -> tuple[str, tuple[Target, ...]]:
                 break
             targets.append(target)
     names = [target.name for target in targets]
-    cap = os.environ.get("HALDEN_CPU_TARGET") or names[-1]
+    cap = os.environ.get("HALDEN_CPU_TARGET", "").strip().lower() or names[-1]
     if cap not in names:
         raise DriverUnavailableError(
             f"HALDEN_CPU_TARGET is {cap!r}, but this processor runs only {', '.join(names)}"
@@ -78,7 +78,7 @@ def _numbers(*files: Path) -> list[int]:
 
 def thread_count(root: Path = Path("/")) -> int:
     """`HALDEN_CPU_THREADS`, or else the cores that affinity and any cgroup quota allow."""
-    if setting := os.environ.get("HALDEN_CPU_THREADS"):
+    if setting := os.environ.get("HALDEN_CPU_THREADS", "").strip():
         if not (setting.isdecimal() and len(setting) < 9 and 1 <= int(setting) <= MAX_THREADS):
             raise DriverUnavailableError(
                 f"HALDEN_CPU_THREADS is {setting!r}; set it to a number from 1 to {MAX_THREADS}"

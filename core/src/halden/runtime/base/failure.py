@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 
 from halden.errors import DependencyError, DeviceLostError, KernelError
+from halden.runtime.base import fork
 from halden.runtime.base.process import log
 
 
@@ -91,7 +91,7 @@ def _also_dependent(kind: type[Exception]) -> type[Exception]:
 
 #: The failures that no wait has raised, by the identity of their error, which is logged once.
 _unraised: dict[int, dict[Failure, None]] = {}
-os.register_at_fork(after_in_child=_unraised.clear)
+fork.in_child(_unraised.clear)
 
 
 def remember(failure: Failure) -> None:

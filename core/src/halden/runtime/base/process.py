@@ -7,6 +7,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from halden.errors import DeadlockError
+from halden.runtime.base import fork
 
 log = logging.getLogger("halden")
 
@@ -18,9 +19,8 @@ holds_lock: Callable[[], bool] = LOCK._is_owned  # type: ignore[attr-defined]
 _IDLE_SECONDS = 10.0
 _idle_threads: list[SimpleQueue[Callable[[], None]]] = []
 
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release)
-os.register_at_fork(after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_idle_threads.clear)
+fork.renew_in_child(LOCK, wait=True)
+fork.in_child(_idle_threads.clear)
 
 
 def locked() -> threading.RLock:

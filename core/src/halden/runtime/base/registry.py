@@ -11,17 +11,22 @@ from typing import Any
 import attrs
 import pluggy
 
+from halden import settings
 from halden.backend import API_VERSION, DeviceFactory, Transport, hooks
 from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory
 from halden.errors import DriverUnavailableError, HalError
 from halden.records import DeviceInfo, DriverInfo
+from halden.runtime.base import fork
+from halden.runtime.base.process import log
 
 GROUP = "halden.drivers"
+#: The drivers that ship with halden, whose packages are therefore known.
+_OWN_DRIVERS = ("cpu", "cuda", "hip", "vulkan")
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 #: Guards discovery and the table of open devices.
 table_lock = threading.RLock()
-os.register_at_fork(after_in_child=table_lock._at_fork_reinit)  # type: ignore[attr-defined]
+fork.renew_in_child(table_lock)
 
 
 @attrs.define(eq=False)
@@ -129,23 +134,40 @@ def transports() -> dict[str, Transport]:
 
 
 def find(name: str) -> Driver:
-    known = all_drivers()
-    matches = [driver for driver in known if driver.name == name]
+    wanted = name.strip().lower()
+    matches = [driver for driver in all_drivers() if driver.name == wanted]
     if not matches:
-        names = ", ".join(sorted({driver.name for driver in known})) or "none"
-        raise DriverUnavailableError(
-            f"no plugin provides the driver {name!r} (installed: {names}); install its package, "
-            "or the extra of halden that has its name"
-        )
+        raise DriverUnavailableError(_why_missing(wanted))
     return max(matches, key=lambda driver: driver.factory is not None)
+
+
+def _why_missing(name: str) -> str:
+    listed = _listed()
+    if listed and name not in listed and name in importlib.metadata.entry_points(group=GROUP).names:
+        return f"HALDEN_PLUGINS is {settings.read('HALDEN_PLUGINS')!r}, which leaves out {name!r}"
+    names = ", ".join(sorted({driver.name for driver in all_drivers()})) or "none"
+    loaded = "loaded under HALDEN_PLUGINS" if listed else "installed"
+    if name in _OWN_DRIVERS:
+        cure = "install halden" + ("-cpu" if name == "cpu" else f" with its extra {name!r}")
+    else:
+        cure = "name one of those, or no device at all to get the best GPU"
+    return f"no plugin provides the driver {name!r} ({loaded}: {names}); {cure}"
+
+
+def _listed() -> set[str]:
+    """The entry points that `HALDEN_PLUGINS` names, if it is set."""
+    return set(re.findall(r"[^,;\s]+", settings.read("HALDEN_PLUGINS").lower()))
 
 
 @functools.cache
 def _discover() -> tuple[list[Driver], dict[str, Transport]]:
-    wanted = os.environ.get("HALDEN_PLUGINS")
     entries = importlib.metadata.entry_points(group=GROUP)
-    names = entries.names if wanted is None else set(map(str.strip, wanted.split(",")))
-    plugins = [_load(entry) for entry in entries if entry.name in names]
+    installed, listed = {name.lower() for name in entries.names}, _listed()
+    # One setting may serve machines with different GPUs, but a misspelt name should be noticed.
+    if unknown := listed - installed - set(_OWN_DRIVERS):
+        wrong, right = ", ".join(map(repr, sorted(unknown))), ", ".join(sorted(installed))
+        log.warning("HALDEN_PLUGINS names %s, but the installed plugins are %s", wrong, right)
+    plugins = [_load(entry) for entry in entries if entry.name.lower() in (listed or installed)]
     plugins.sort(key=lambda plugin: (plugin.origin.distribution, plugin.origin.name))
     rows = [plugin.origin for plugin in plugins if plugin.origin.problem is not None]
     offers = [(plugin.origin, factory) for plugin in plugins for factory in plugin.factories]

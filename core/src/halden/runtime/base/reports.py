@@ -1,6 +1,5 @@
 """Turns the words that a kernel wrote for the host into errors, Python values and output."""
 
-import os
 import sys
 import threading
 from collections import deque
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from halden.compiler import status
 from halden.compiler.signature import Field, KernelInfo, ScalarType, Site, Type
 from halden.errors import KernelError, kernel_error_type
+from halden.runtime.base import fork
 from halden.runtime.base.process import log
 
 #: Every kernel that has been loaded, by id. A report can outlive its kernel.
@@ -20,8 +20,8 @@ kernels: dict[int, KernelInfo] = {}
 #: Each entry formats one output block's records, and stays here until they have been written.
 unwritten: deque[Callable[[], tuple[str, int]]] = deque()
 _lock = threading.RLock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=unwritten.clear)
+fork.renew_in_child(_lock)
+fork.in_child(unwritten.clear)
 
 _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
 _LOOP_LIMIT = (

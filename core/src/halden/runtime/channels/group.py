@@ -5,7 +5,6 @@ its own queue, and one that never comes can be given up on. State here is guarde
 scheduler lock.
 """
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from typing import Any
 
 from halden.backend.transports import Call, Communicator, Part
 from halden.errors import DeadlockError, DependencyError, HalError
+from halden.runtime.base import fork
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.interrupts import WeakTable
 from halden.runtime.base.process import LOCK, cleaner, spawn
@@ -227,8 +227,8 @@ def _check_independent(exchange: Operation, other: Operation, ranks: str) -> Non
 _groups: WeakTable[Group, None] = WeakTable()
 _winding_up: set[threading.Event] = set()
 _exiting = False
-os.register_at_fork(after_in_child=_groups.clear)
-os.register_at_fork(after_in_child=_winding_up.clear)
+fork.in_child(_groups.clear)
+fork.in_child(_winding_up.clear)
 
 
 def wind_up(job: Callable[[], None]) -> None:

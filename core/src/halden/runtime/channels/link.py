@@ -7,7 +7,6 @@ Messages are raw bytes or JSON, never pickles.
 import contextlib
 import importlib
 import json
-import os
 import threading
 import time
 from collections import Counter
@@ -18,6 +17,7 @@ import numpy as np
 
 from halden.backend.transports import Call
 from halden.errors import DependencyError, DriverUnavailableError, HalError, UnsupportedError
+from halden.runtime.base import fork
 from halden.runtime.base.waiting import Deadline
 from halden.runtime.channels import calls
 
@@ -36,7 +36,7 @@ _lock = threading.RLock()
 _links: list["Link"] = []
 #: Requests that nobody waits for, kept because MPI may still use their memory.
 _abandoned: list[Any] = []
-os.register_at_fork(after_in_child=_links.clear)
+fork.in_child(_links.clear)
 
 
 def _load() -> Any:

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, cast
 
+from halden.runtime.base import fork
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.interrupts import WeakTable
 from halden.runtime.base.waiting import FOREVER, Deadline, this_thread
@@ -119,4 +119,4 @@ def _reset_in_child() -> None:
     _task_queues.clear()
 
 
-os.register_at_fork(after_in_child=_reset_in_child)
+fork.in_child(_reset_in_child)

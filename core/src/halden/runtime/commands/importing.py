@@ -2,13 +2,13 @@
 
 import itertools
 import operator
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from halden import settings
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import dense, strided
 from halden.runtime.commands import current
@@ -85,7 +85,7 @@ def _device_at(place: Place, preferred: DeviceState | None) -> DeviceState:
 def _in_use(preferred: DeviceState | None) -> Iterator[DeviceState]:
     if preferred is not None:
         yield preferred
-    if current.chosen_device() or os.environ.get("HALDEN_DEVICE"):
+    if current.chosen_device() or settings.read("HALDEN_DEVICE"):
         yield current.device()
 
 

@@ -1,15 +1,14 @@
 """Listing drivers, and opening devices by URI."""
 
-import os
 import re
 import typing
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
-from halden import backend
+from halden import backend, settings
 from halden.errors import DriverUnavailableError
 from halden.records import DeviceInfo, DriverInfo, MemoryKind
-from halden.runtime.base import registry, sizes
+from halden.runtime.base import fork, registry
 from halden.runtime.base.device_state import DeviceState, opened
 from halden.runtime.base.process import cleaner, releaser
 from halden.runtime.memory.pool import Pool, pools_of
@@ -38,7 +37,7 @@ _by_uri: dict[str, DeviceState] = {}
 _natives: dict[str, backend.Device] = {}
 _default: list[DeviceState] = []
 for _table in (_by_uri, _natives, _default):
-    os.register_at_fork(after_in_child=_table.clear)
+    fork.in_child(_table.clear)
 
 
 def drivers() -> list[DriverInfo]:
@@ -77,15 +76,27 @@ def open_device(uri: DeviceLike) -> DeviceState:
 def default_device() -> DeviceState:
     """Chosen once: `HALDEN_DEVICE`, else the best hardware GPU, else the CPU."""
     if not _default:
-        _default.append(open_device(os.environ.get("HALDEN_DEVICE") or _best()))
+        uri = settings.read("HALDEN_DEVICE")
+        try:
+            _default.append(open_device(uri or _best()))
+        except (DriverUnavailableError, ValueError) as error:
+            if uri and not str(error).startswith("HALDEN_"):
+                error.args = (f"HALDEN_DEVICE is {uri!r}: {error}",)
+            raise
     return _default[0]
 
 
 def _best() -> DeviceInfo:
     usable = [info for info in devices() if info.kind in _PREFERENCE]
     if not usable:
-        reasons = "".join(f"\n  {d.name}: {d.reason}" for d in drivers() if d.reason)
-        raise DriverUnavailableError(f"no device is available; install halden-cpu{reasons}")
+        # The CPU is the last resort, so what keeps it away is the first thing to mend.
+        try:
+            registry.find("cpu").devices()
+            cause = "the driver 'cpu' has none that can be the default"
+        except DriverUnavailableError as error:
+            cause = str(error)
+        others = [f"\n  {d.name}: {d.reason}" for d in drivers() if d.reason and d.name != "cpu"]
+        raise DriverUnavailableError(f"no device is available: {cause}{''.join(others)}")
     # Of two drivers for one GPU, the vendor's own declares more.
     return min(usable, key=lambda i: (_PREFERENCE[i.kind], -len(i.features), -i.limits.memory))
 
@@ -116,12 +127,14 @@ def _open(uri: str) -> DeviceState:
         if plain not in _natives:
             _natives[plain] = factory.open(factory.describe(ordinal))
         native = _natives[plain]
+        size = settings.read("HALDEN_MEMORY_LIMIT")
+        total = native.info.limits.memory
+        limit = settings.parse_size(size, "HALDEN_MEMORY_LIMIT", total) if size else None
         state = DeviceState(canonical, driver, native, make_allocator(native), command_buffers)
         streams_of[state] = Streams(state, int(streams))
         pools = pools_of[state] = {kind: Pool(state, kind) for kind in typing.get_args(MemoryKind)}
-        if limit := os.environ.get("HALDEN_MEMORY_LIMIT"):
-            total = state.info.limits.memory
-            pools["device"].set_limit(sizes.parse(limit, total, "HALDEN_MEMORY_LIMIT"))
+        if limit is not None:
+            pools["device"].set_limit(limit)
         for listener in on_open:
             listener(state)
         opened.append(state)
@@ -130,7 +143,7 @@ def _open(uri: str) -> DeviceState:
 
 
 def _parse(uri: str) -> tuple[str, int, dict[str, str]]:
-    match = _URI.fullmatch(uri)
+    match = _URI.fullmatch(uri.strip().lower())
     if match is None:
         raise ValueError(
             f"{uri!r} is not a device URI; those look like 'cpu', 'cuda:1' or "

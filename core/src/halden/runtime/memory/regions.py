@@ -6,10 +6,10 @@ block that starts at address zero, so imports that overlap in any way conflict a
 
 import bisect
 import operator
-import os
 from collections import defaultdict
 
 from halden.backend import Allocation
+from halden.runtime.base import fork
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.process import LOCK, locked
 from halden.runtime.memory.elements import HOST, Elements, Place
@@ -56,7 +56,7 @@ _spaces: defaultdict[Place, _Space] = defaultdict(_Space)
 known_views: dict[object, View] = {}
 _MAX_KNOWN = 256
 _FOR_GOOD = KeepAlive()
-os.register_at_fork(after_in_child=_spaces.clear)
+fork.in_child(_spaces.clear)
 
 
 def note_export(place: Place, block: Block) -> None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from halden.runtime.base import reports
+from halden.runtime.base import fork, reports
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.failure import Failure, forget, log_unraised
 from halden.runtime.base.process import LOCK, releaser
@@ -324,5 +323,5 @@ releasable: dict[QueueState, None] = {}
 backlogged: dict[QueueState, None] = {}
 #: The queues of each stream that have an open batch.
 _reporting: dict[StreamState, dict[QueueState, None]] = {}
-os.register_at_fork(after_in_child=releasable.clear)
-os.register_at_fork(after_in_child=backlogged.clear)
+fork.in_child(releasable.clear)
+fork.in_child(backlogged.clear)

@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 from time import perf_counter_ns as now
 
+from halden import settings
 from halden.errors import HalError
+from halden.runtime.base import fork
 from halden.runtime.base.device_state import opened
 from halden.runtime.base.events import Label
 from halden.runtime.base.interrupts import to_the_end
@@ -197,11 +199,12 @@ def _forget_in_child() -> None:
 
 def install() -> None:
     """Comes after `lifecycle.install`, so that traces end while the devices still run."""
-    os.register_at_fork(after_in_child=_forget_in_child)
+    fork.in_child(_forget_in_child)
     whole_run = None
-    if path := os.environ.get("HALDEN_TRACE"):
+    if path := settings.read("HALDEN_TRACE"):
         try:
-            whole_run = trace(path.replace("{pid}", str(os.getpid()))).__enter__()
+            whole_run = trace(os.path.expanduser(path).replace("{pid}", str(os.getpid())))  # noqa: PTH111
+            whole_run.__enter__()
         except OSError as error:
             raise OSError(error.errno, f"HALDEN_TRACE: {error.strerror}") from None
     atexit.register(_end_at_exit, whole_run)

@@ -21,9 +21,10 @@ _QUICK_CODE_LINES = 60_000
 
 #: Taken last. A fork waits for it, or the child would inherit LLVM in the middle of a compile.
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+if hasattr(os, "register_at_fork"):  # Windows runs none of this code, but can compile bundles.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def version() -> str:

@@ -19,11 +19,14 @@ class Image:
         ctypes.memmove(self.address, bytes(data), len(data))
 
     def protect(self, start: int, end: int, access: int) -> None:
-        """Sets the access of whole pages. Linux makes the instruction cache agree as it does."""
+        """Sets the access of whole pages, and makes the instruction cache agree with them."""
         start -= start % mmap.PAGESIZE
         if libc.mprotect(self.address + start, end - start, access):
             reason = os.strerror(ctypes.get_errno())
             raise UnsupportedError(f"the system does not let this process load code: {reason}")
+        # Linux does that as it makes pages executable. macOS has a function for it.
+        if access & mmap.PROT_EXEC and libc.address_of("sys_icache_invalidate"):
+            libc.call("sys_icache_invalidate", self.address + start, end - start)
 
     def close(self) -> None:
         address, self.address = self.address, 0
