@@ -5,7 +5,7 @@ import struct
 import pytest
 
 import halden as hal
-from halden_hip import code_object, elf
+from halden_hip import code_object
 
 NAME = "mul_dispatch_0_elementwise_D_f32"
 
@@ -82,7 +82,7 @@ def test_errors_name_the_fault(iree_hsaco, old, new, message):
 
 def test_oversized_input_is_refused_unread():
     with pytest.raises(hal.InvalidExecutableError, match="over the limit"):
-        code_object.read(bytes(elf.MOST_BYTES + 1), "gfx90a")
+        code_object.read(bytes(code_object.MOST_BYTES + 1), "gfx90a")
 
 
 @pytest.mark.parametrize("wrap", [bytes, lambda image: bundle(gfx90a=image)], ids=["elf", "bundle"])

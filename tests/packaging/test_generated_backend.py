@@ -6,7 +6,9 @@ import pytest
 
 
 @pytest.mark.timeout(600)
-def test_a_generated_backend_installs_and_passes_the_suite(environment, wheels):
+def test_a_generated_backend_installs_and_passes_the_suite(
+    environment, wheels, projects, copy_project, tmp_path
+):
     env = environment("pip")
     env.install(wheels["halden-core"])
     env.halden("new-backend", "my_chip")
@@ -22,7 +24,12 @@ def test_a_generated_backend_installs_and_passes_the_suite(environment, wheels):
     assert int(re.search(r"(\d+) passed", output)[1]) > 200
     assert re.search(r"my_chip:0 lacks Feature.TIMERS: \d+ skipped", output)
 
-    bare = environment("uv")
-    refused = bare.install(project, check=False)
-    assert "halden-core" in refused.stderr
-    assert bare.versions() == {}
+    # The decoys are on offer each time, and none may be taken.
+    later = environment("uv")
+    later.install(project)
+    assert later.versions() == {"halden-my-chip": "0.1.0"}
+    release = copy_project(tmp_path / "next") / "core/pyproject.toml"
+    release.write_text(release.read_text().replace(projects["halden"]["version"], "7.0.0+src"))
+    later.install("--no-sources", release.parent, project)
+    assert later.versions() == {"halden-core": "7.0.0+src", "halden-my-chip": "0.1.0"}
+    assert later.drivers()["my_chip"]["available"]

@@ -47,6 +47,7 @@ def test_siblings_are_pinned_to_one_version_that_public_indexes_refuse(wheels, p
         assert name == "halden-core" or f"halden-core=={version}" in pins
 
 
-def test_the_all_extra_holds_every_other(projects):
+def test_the_all_extra_holds_every_other_but_the_older_cuda(projects):
     extras = dict(projects["halden"]["optional-dependencies"])
+    del extras["cuda12"]
     assert set(extras.pop("all")) == {line for extra in extras.values() for line in extra}

@@ -8,7 +8,7 @@ import pytest
 from halden.backend import ArrayType, Type
 from halden.compiler import frontend, intrinsics
 from halden.compiler.signature import Signature
-from halden_hip import elf
+from halden_hip.container import Container
 from halden_hip.driver import HipDriver
 
 TARGETS = ["gfx90a", "gfx1201"]
@@ -22,9 +22,9 @@ def instructions(function, types, target):
     """The text of each instruction of a kernel, by address."""
     signature = Signature(tuple(ArrayType(kind, 1) for kind in types), rank=1)
     kernel = frontend.translate(function, signature).kernel
-    file = elf.Elf(HipDriver().compile(kernel, target).code)
-    symbol = file.symbols[b"halden_kernel"]
-    code = file.mapped(symbol.address, symbol.size)
+    file = Container(HipDriver().compile(kernel, target).code)
+    symbol = file.symbols["halden_kernel"]
+    code = file.mapped(symbol.value, symbol.size)
     found, address = {}, 0
 
     def read(start, out, size, _):

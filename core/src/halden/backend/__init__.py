@@ -3,6 +3,7 @@
 This module has the interfaces and is cheap to import. `halden.backend.codegen` has the IR and its
 passes, and `halden.backend.streams` the engine for CUDA-like drivers.
 `halden.backend.transports` has the interfaces for channels, and `halden.backend.nccl` an engine.
+`halden.backend.loader` finds libraries, and `halden.backend.elf` reads machine code.
 """
 
 from halden.backend.hooks import (

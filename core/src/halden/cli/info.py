@@ -65,6 +65,8 @@ def _as_json(listing: _Listing) -> dict[str, Any]:
 
 def _as_text(listing: _Listing) -> Iterator[str]:
     uri, reason = _default_device()
+    # The rest of the reason is that of each driver, which follows.
+    reason = reason and reason.partition("\n")[0]
     yield f"halden {version('halden-core')}; default device: {uri or f'none ({reason})'}"
     yield f"build: {_build.IN_USE}" + (f" ({_build.REASON})" if _build.REASON else "")
     yield ""

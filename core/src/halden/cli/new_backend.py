@@ -4,7 +4,6 @@ import argparse
 import re
 import shlex
 import shutil
-from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 
@@ -58,7 +57,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
 def _write(folder: Path, name: str) -> None:
     for source, destination in _FILES.items():
         text = (files("halden.cli") / "template" / source).read_text(encoding="utf-8")
-        text = text.replace("@CORE_VERSION@", version("halden-core")).replace(_PLACEHOLDER, name)
+        text = text.replace(_PLACEHOLDER, name)
         path = folder / destination.replace(_PLACEHOLDER, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

@@ -8,8 +8,8 @@ import attrs
 
 from halden.backend import Dispatch, Executable, Export, Function
 from halden_cpu import libc
+from halden_cpu.elf.files import refuse
 from halden_cpu.elf.libraries import Library
-from halden_cpu.elf.reader import refuse
 from halden_cpu.native import layout as at
 from halden_cpu.native.pool import Pool, Program
 

@@ -40,6 +40,8 @@ _REFLECTION = ("cuModuleEnumerateFunctions", "cuFuncGetName", "cuFuncGetParamInf
 
 class Libcuda:
     def __init__(self) -> None:
+        if sys.platform == "darwin":
+            raise DriverUnavailableError("NVIDIA has no CUDA for macOS; use the Vulkan backend")
         names = ["nvcuda.dll"] if sys.platform == "win32" else ["libcuda.so.1", "libcuda.so"]
         self.library = load_library("the NVIDIA driver", names, cure=_CURE)
         number = ctypes.c_int()

@@ -14,12 +14,14 @@ from typing import Any, TypeVar
 import attrs
 import msgpack
 
-from halden.backend import InvalidExecutableError, Triple
+from halden.backend import InvalidExecutableError, Triple, elf
+from halden.backend.elf import corrupt
 from halden.backend.streams import Layout
-from halden_hip import elf
-from halden_hip.elf import corrupt
+from halden_hip.container import Container
 
 _T = TypeVar("_T")
+
+MOST_BYTES = 1 << 30
 
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 _COMPRESSED_BUNDLE_MAGIC = b"CCOB"
@@ -45,8 +47,8 @@ class CodeObject:
 
 def read(data: bytes, target: str) -> CodeObject:
     """Checks a code object, or the one for `target` in a bundle from `hipcc --genco`."""
-    if len(data) > elf.MOST_BYTES:
-        raise InvalidExecutableError(f"{len(data)} bytes are over the limit of {elf.MOST_BYTES}")
+    if len(data) > MOST_BYTES:
+        raise InvalidExecutableError(f"{len(data)} bytes are over the limit of {MOST_BYTES}")
     if data.startswith(_BUNDLE_MAGIC):
         data = _unbundle(data, target)
     if data.startswith(_COMPRESSED_BUNDLE_MAGIC):
@@ -57,7 +59,7 @@ def read(data: bytes, target: str) -> CodeObject:
         raise InvalidExecutableError(
             f"HIP loads code objects (HSACO) and offload bundles, but this starts with {data[:8]!r}"
         )
-    file = elf.Elf(data)
+    file = Container(data)
     metadata = _metadata(file)
     built_for = _processor(_field(metadata, "amdhsa.target", str))
     if not _suits(built_for, target):
@@ -113,7 +115,7 @@ def _bundle_entries(data: bytes) -> Iterator[tuple[str, memoryview]]:
         yield name, memoryview(data)[offset : offset + size]
 
 
-def _metadata(file: elf.Elf) -> Any:
+def _metadata(file: Container) -> Any:
     found = [content for owner, kind, content in file.notes() if (owner, kind) == _METADATA_NOTE]
     if len(found) != 1:
         corrupt(f"it has {len(found)} metadata notes")
@@ -139,19 +141,19 @@ def _number(record: Any, key: str, most: int) -> int:
     return value
 
 
-def _check_descriptor(file: elf.Elf, kernel: Any) -> None:
+def _check_descriptor(file: Container, kernel: Any) -> None:
     """The hardware goes by the descriptor and HIP by the metadata, so the two must agree."""
     name = _field(kernel, ".symbol", str)
-    symbol = file.symbols.get(name.encode())
+    symbol = file.symbols.get(name)
     if symbol is None or symbol.size != _DESCRIPTOR.size or not name.endswith(".kd"):
         corrupt(f"there is no kernel descriptor {name[:100]!r}")
-    *sizes, code_offset = _DESCRIPTOR.unpack(file.mapped(symbol.address, _DESCRIPTOR.size))
+    *sizes, code_offset = _DESCRIPTOR.unpack(file.mapped(symbol.value, _DESCRIPTOR.size))
     keys = ".group_segment_fixed_size", ".private_segment_fixed_size", ".kernarg_segment_size"
     stated = [_number(kernel, key, 2**32) for key in keys]
     # Assemblers may leave the descriptor's argument size at zero.
     if sizes[:2] != stated[:2] or sizes[2] not in (0, stated[2]):
         corrupt(f"the descriptor {name[:100]!r} disagrees with the metadata")
-    file.mapped(symbol.address + code_offset, 4)
+    file.mapped(symbol.value + code_offset, 4)
 
 
 def _layout(name: str, kernel: Any) -> Layout:

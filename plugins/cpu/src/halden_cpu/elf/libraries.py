@@ -5,11 +5,11 @@ import mmap
 import struct
 from collections.abc import Iterator
 
+from halden.backend import elf
 from halden_cpu import libc
+from halden_cpu.elf.files import MAX_BYTES, read, refuse
 from halden_cpu.elf.image import Image
-from halden_cpu.elf.reader import MAX_BYTES, SHARED_LIBRARY, Bytes, File, Segment, refuse
 
-_LOAD, _DYNAMIC, _THREAD_LOCAL = 1, 2, 7
 _EXECUTE, _WRITE = 1, 2
 _NEEDED, _HASH, _STRINGS, _SYMBOLS, _GNU_HASH = 1, 4, 5, 6, 0x6FFFFEF5
 _INIT, _INIT_ARRAY, _INIT_ARRAY_SIZE = 12, 25, 27
@@ -26,11 +26,11 @@ class Library:
     """A library in memory. `contents` is a copy of it as linked, where reads can be checked."""
 
     def __init__(self, data: bytes, architecture: str) -> None:
-        file = File(data, SHARED_LIBRARY, architecture)
+        file = read(data, elf.SHARED_OBJECT, architecture)
         self._architecture = architecture
-        self._segments = [each for each in file.segments if each.kind == _LOAD]
+        self._segments = [each for each in file.segments if each.kind == elf.PT_LOAD]
         self._memory = _lay_out(file, self._segments)
-        self.contents = Bytes(self._memory)
+        self.contents = elf.Bytes(self._memory)
         self._tags = self._read_tags(file)
         self._first = dict(reversed(self._tags))
         if not self._first.keys() >= {_STRINGS, _SYMBOLS}:
@@ -48,10 +48,10 @@ class Library:
             self.image.close()
             raise
 
-    def _read_tags(self, file: File) -> list[tuple[int, int]]:
-        if any(each.kind == _THREAD_LOCAL for each in file.segments):
+    def _read_tags(self, file: elf.File) -> list[tuple[int, int]]:
+        if any(each.kind == elf.PT_TLS for each in file.segments):
             refuse("it has thread-local variables, which this driver does not support")
-        dynamic = next((each for each in file.segments if each.kind == _DYNAMIC), None)
+        dynamic = next((each for each in file.segments if each.kind == elf.PT_DYNAMIC), None)
         if dynamic is None:
             refuse("it has no dynamic segment")
         count = dynamic.memory_size // 16
@@ -77,7 +77,7 @@ class Library:
                     value = self._resolve(symbol, needed) + addend
                 else:
                     refuse(f"it has a relocation of type {kind}, which this driver does not apply")
-                self.contents.slice(offset, 8, "a relocated pointer")
+                self.contents.span(offset, 8, "a relocated pointer")
                 struct.pack_into("<Q", self._memory, offset, value % 2**64)
                 if 0 <= value - base < len(self._memory):
                     self.pointers[offset] = value - base
@@ -158,12 +158,12 @@ class Library:
         """The functions that must run before any other."""
         offsets: list[int | None] = [self._first[_INIT]] if _INIT in self._first else []
         start, size = self._first.get(_INIT_ARRAY, 0), self._first.get(_INIT_ARRAY_SIZE, 0)
-        self.contents.slice(start, size, "the list of initialisers")
+        self.contents.span(start, size, "the list of initialisers")
         offsets += [self.pointers.get(start + each) for each in range(0, size, 8)]
         return [self.code_address(offset, "an initialiser") for offset in offsets]
 
 
-def _lay_out(file: File, segments: list[Segment]) -> bytearray:
+def _lay_out(file: elf.File, segments: list[elf.Segment]) -> bytearray:
     end = 0
     for segment in segments:
         if segment.address < end or segment.file_size > segment.memory_size:
@@ -173,6 +173,6 @@ def _lay_out(file: File, segments: list[Segment]) -> bytearray:
         refuse(f"it asks for {end} bytes of memory, and the limit is {MAX_BYTES}")
     memory = bytearray(end)
     for segment in segments:
-        data = file.slice(segment.offset, segment.file_size, "a segment")
+        data = file.span(segment.offset, segment.file_size, "a segment")
         memory[segment.address : segment.address + len(data)] = data
     return memory

@@ -1,13 +1,14 @@
 """Links the objects that `codegen.llvm` makes: code and constants, which may call the C library."""
 
+import itertools
 import mmap
 import struct
 
+from halden.backend import elf
 from halden_cpu import libc
+from halden_cpu.elf.files import MAX_BYTES, read, refuse
 from halden_cpu.elf.image import Image
-from halden_cpu.elf.reader import MAX_BYTES, RELOCATABLE, File, Section, refuse
 
-_CONTENT, _SYMBOLS, _RELOCATIONS = 1, 2, 4
 _LOADED = 2
 _GLOBAL = 1
 #: Jumps to the address in the 8 bytes that follow it.
@@ -23,25 +24,24 @@ _ARM_LOW_BITS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 
 def link(data: bytes, architecture: str) -> tuple[bytearray, dict[str, int]]:
     """Code that runs at any page boundary, and the offset of each global symbol in it."""
-    file = File(data, RELOCATABLE, architecture)
+    file = read(data, elf.RELOCATABLE, architecture)
     code = bytearray()
     starts: dict[int, int] = {}
     for number, section in enumerate(file.sections):
-        if section.kind == _CONTENT and section.flags & _LOADED:
+        if section.kind == elf.SHT_PROGBITS and section.flags & _LOADED:
             if section.alignment > mmap.PAGESIZE or len(code) + section.size > MAX_BYTES:
                 refuse("it is corrupt: a section is too large")
             code += bytes(-len(code) % max(section.alignment, 1))
             starts[number] = len(code)
-            code += file.slice(section.offset, section.size, "a section")
+            code += file.content(section)
 
-    symbols = next((each for each in file.sections if each.kind == _SYMBOLS), None)
-    if symbols is None or symbols.link >= len(file.sections):
+    symbols = next((each for each in file.sections if each.kind == elf.SHT_SYMTAB), None)
+    if symbols is None:
         refuse("it is corrupt: it has no symbol table")
     places: dict[int, int] = {}
     exports: dict[str, int] = {}
-    for index in range(1, symbols.size // 24):
-        symbol = file.symbol(symbols.offset, index)
-        name = file.text(file.sections[symbols.link].offset + symbol.name, "a symbol's name")
+    for index, symbol in itertools.islice(enumerate(file.symbols(symbols)), 1, None):
+        name = file.string(symbols.link, symbol.name)
         if symbol.section in starts and symbol.value <= file.sections[symbol.section].size:
             places[index] = starts[symbol.section] + symbol.value
             if symbol.info >> 4 == _GLOBAL:
@@ -53,15 +53,15 @@ def link(data: bytes, architecture: str) -> tuple[bytearray, dict[str, int]]:
             code += _STUBS[architecture] + struct.pack("<Q", address)
 
     for section in file.sections:
-        if section.kind == _RELOCATIONS and section.info in starts:
+        if section.kind == elf.SHT_RELA and section.info in starts:
             _relocate(file, section, code, starts[section.info], places)
     return code, exports
 
 
 def _relocate(
-    file: File, table: Section, code: bytearray, start: int, places: dict[int, int]
+    file: elf.File, table: elf.Section, code: bytearray, start: int, places: dict[int, int]
 ) -> None:
-    for offset, kind, symbol, addend in file.relocations(table.offset, table.size):
+    for offset, kind, symbol, addend in file.relocations_in(table):
         if symbol not in places or offset + 4 > file.sections[table.info].size:
             refuse("it is corrupt: a relocation is out of range")
         place, value = start + offset, places[symbol] + addend
