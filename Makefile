@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The vendors' packages are large, so the demo takes them only where there is such a GPU.
 DEMO_PLUGINS := cpu vulkan $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda) $(if $(wildcard /dev/kfd),hip)
 
-.PHONY: demo test test-python test-hip hip-graph hip-stream hip-own lint setup wheels clean
+.PHONY: demo test test-python test-3.14 test-hip hip-graph hip-stream hip-own lint setup wheels clean
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/heat.py $(ARGS)
@@ -32,6 +32,14 @@ test: $(VENV)/setup.stamp
 
 test-python: $(VENV)/setup.stamp
 	HALDEN_BUILD=python $(BIN)/python -m pytest $(PYTEST_ARGS) $(RUNTIME_TESTS) $(ARGS)
+
+# What depends most on the interpreter: reading kernels' source, signals, forks and a few kernels.
+NEWEST := build/python3.14
+test-3.14: $(NEWEST)/setup.stamp
+	HALDEN_BUILD=python $(NEWEST)/bin/python -m pytest $(PYTEST_ARGS) $(ARGS) \
+		$(addprefix tests/language/test_,captures.py source.py refusals.py programs.py) \
+		$(addprefix tests/runtime/test_,life_cycle.py finalizers.py call_arguments.py) \
+		tests/test_api_reference.py
 
 # AMD's runtime over simulated GPUs: hip:0 has 64-wide waves, and hip:1 has 32-wide ones.
 RIG := $(BIN)/python tests/hip/rig/run.py
@@ -73,4 +81,10 @@ $(VENV)/demo.stamp: $(PROJECTS) | $(BIN)/uv
 
 $(VENV)/setup.stamp: $(PROJECTS) | $(BIN)/uv
 	$(INSTALL) $(addprefix -e ,$(wildcard plugins/*)) -e '.[all]' --group test --group lint
+	@touch $@
+
+$(NEWEST)/setup.stamp: $(PROJECTS) | $(BIN)/uv
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(NEWEST) --override-channels --channel conda-forge python=3.14
+	HALDEN_BUILD=python $(BIN)/uv pip install --quiet --python $(NEWEST)/bin/python --no-sources \
+		-e core -e plugins/cpu hypothesis pytest pytest-timeout pytest-xdist
 	@touch $@

@@ -20,7 +20,7 @@ PLUGINS = sorted(ROOT.glob("plugins/*/src/halden_*"))
 #: Backends that ship inside the core, and get no privilege from that.
 INNER_PLUGINS = [CORE / "testing/mock", CORE / "cli/template"]
 LAYERS = {
-    "_build": 0, "errors": 0, "records": 0, "settings": 0,
+    "_build": 0, "errors": 0, "locks": 0, "records": 0, "settings": 0,
     "compiler": 1, "backend": 2, "runtime": 3,
 }  # fmt: skip
 TOP = max(LAYERS.values()) + 1

@@ -203,6 +203,30 @@ def test_an_interrupt_anywhere_in_a_block_leaves_nothing_held(child):
     assert (result.stdout, result.stderr) == ("True\n", "")
 
 
+@pytest.mark.parametrize("kind", ["Lock", "RLock"])
+def test_an_interrupt_never_leaves_a_guarded_lock_held(run_child, kind):
+    source = f"""
+        import signal, threading
+        from halden.backend import guard_lock
+
+        lock = guard_lock(threading.{kind}())
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def take():
+            with lock:
+                pass
+
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                while True:
+                    take()
+            except KeyboardInterrupt:
+                assert "unlocked" in lock.__exit__.__self__.__repr__()
+    """
+    run_child(source)
+
+
 def test_an_interrupted_compile_can_be_repeated(child):
     result = child(
         """

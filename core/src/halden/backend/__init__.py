@@ -50,6 +50,7 @@ from halden.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from halden.locks import guard_lock
 from halden.records import DeviceInfo, Export, Feature, Limits, MemoryKind, Priority, Triple
 
 __all__ = [
@@ -101,6 +102,7 @@ __all__ = [
     "UnsupportedError",
     "Update",
     "cache",
+    "guard_lock",
     "hookimpl",
     "ir",
 ]

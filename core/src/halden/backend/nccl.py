@@ -19,6 +19,7 @@ from halden.backend.interfaces import Device
 from halden.backend.loader import Library
 from halden.backend.transports import Part, Reduction, StreamCommunicator, Team, Transport
 from halden.errors import DriverUnavailableError, HalError
+from halden.locks import guard_lock
 
 #: The first with `ncclAvg`.
 OLDEST_VERSION = 21000
@@ -172,7 +173,7 @@ class _Communicator(StreamCommunicator):
         #: Empty once they are released.
         self._handles = handles
         #: The library allows one thread at a time in a communicator. A leaf lock.
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
 
     def reduces(self, dtype: np.dtype[Any], op: Reduction) -> bool:
         return dtype.name in DATA_TYPES

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from halden.locks import guard_lock
+
 # The status block.
 
 #: The address of the block to use. A launch's first word points at this cell, so a native graph
@@ -56,7 +58,7 @@ IDLE, REQUEST, REPLY, FAILED = range(4)
 
 #: The functions that kernels of this process call, in order of first use.
 host_functions: list[Callable[..., Any]] = []
-_host_functions_lock = threading.Lock()
+_host_functions_lock = guard_lock(threading.Lock())
 
 
 def host_function_number(function: Callable[..., Any]) -> int:

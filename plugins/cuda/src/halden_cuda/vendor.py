@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from halden.backend import Copy, Fill, InvalidExecutableError, Priority, Update
+from halden.backend import Copy, Fill, InvalidExecutableError, Priority, Update, guard_lock
 from halden.backend.streams import Aim, KernelCall, Vendor
 from halden_cuda import libcuda, nvrtc
 from halden_cuda.context import Context
@@ -54,7 +54,7 @@ class CudaVendor(Vendor):
         self._call = self.context.call
         self._pool = Pool(self.context)
         self._launcher = AnyLauncher()
-        self._stack_lock = threading.Lock()
+        self._stack_lock = guard_lock(threading.Lock())
         function, pointer = self._driver.library.function, ctypes.c_void_p
         self._query_stream = function("cuStreamQuery", arguments=[pointer])
         self._query_event = function("cuEventQuery", arguments=[pointer])

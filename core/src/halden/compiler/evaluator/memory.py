@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from halden.compiler.signature import Type
+from halden.locks import guard_lock
 
 AccessHook = Callable[[int, int, bool], None]
 """Called with the address and size of each global access, and whether it writes. It may raise."""
@@ -18,7 +19,7 @@ VIEWS: dict[Type, Any] = {
 }
 
 #: Makes atomics indivisible among the threads that evaluate. Nothing else is taken under it.
-ATOMICS = threading.Lock()
+ATOMICS = guard_lock(threading.Lock())
 
 
 def checked_index(hook: AccessHook, address: int, size: int, writes: bool) -> int:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from halden.locks import guard_lock
 from halden.records import Feature, Priority
 from halden.runtime.api.command_buffer import CommandBuffer, replay_of
 from halden.runtime.api.kernel import Kernel
@@ -65,7 +66,7 @@ class Queue(current.QueueHandle):
         super().__init__(state)
         self._priority = priority
         self._handles: dict[Any, Any] = {}
-        self._handles_lock = threading.RLock()
+        self._handles_lock = guard_lock(threading.RLock())
 
     def __repr__(self) -> str:
         return f"<Queue {self._state.number} of {self._state.device.uri}>"

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from halden.errors import DeadlockError
+from halden.locks import guard_lock
 from halden.runtime.base import fork
 
 log = logging.getLogger("halden")
 
 #: Guards all scheduling and pool state. Nothing waits for a device or runs user code under it.
-LOCK = threading.RLock()
+LOCK = guard_lock(threading.RLock())
 acquire, release = LOCK.acquire, LOCK.release
 holds_lock: Callable[[], bool] = LOCK._is_owned  # type: ignore[attr-defined]
 

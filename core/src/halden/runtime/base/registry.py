@@ -15,6 +15,7 @@ from halden import settings
 from halden.backend import API_VERSION, DeviceFactory, Transport, hooks
 from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory
 from halden.errors import DriverUnavailableError, HalError
+from halden.locks import guard_lock
 from halden.records import DeviceInfo, DriverInfo
 from halden.runtime.base import fork
 from halden.runtime.base.process import log
@@ -25,7 +26,7 @@ _OWN_DRIVERS = ("cpu", "cuda", "hip", "vulkan")
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 #: Guards discovery and the table of open devices.
-table_lock = threading.RLock()
+table_lock = guard_lock(threading.RLock())
 fork.renew_in_child(table_lock)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from halden.compiler import status
 from halden.compiler.signature import Field, KernelInfo, ScalarType, Site, Type
 from halden.errors import KernelError, kernel_error_type
+from halden.locks import guard_lock
 from halden.runtime.base import fork
 from halden.runtime.base.process import log
 
@@ -19,7 +20,7 @@ from halden.runtime.base.process import log
 kernels: dict[int, KernelInfo] = {}
 #: Each entry formats one output block's records, and stays here until they have been written.
 unwritten: deque[Callable[[], tuple[str, int]]] = deque()
-_lock = threading.RLock()
+_lock = guard_lock(threading.RLock())
 fork.renew_in_child(_lock)
 fork.in_child(unwritten.clear)
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from halden.backend.transports import Call
 from halden.errors import DependencyError, DriverUnavailableError, HalError, UnsupportedError
+from halden.locks import guard_lock
 from halden.runtime.base import fork
 from halden.runtime.base.waiting import Deadline
 from halden.runtime.channels import calls
@@ -31,7 +32,7 @@ _NOTICE_CHARACTERS = 500
 _EXIT_SECONDS = 3.0
 
 #: Held during each MPI call of our threads, so that exit can shut them out. A leaf lock.
-_lock = threading.RLock()
+_lock = guard_lock(threading.RLock())
 #: A communicator is never freed: a late notice could reach the one that takes its place.
 _links: list["Link"] = []
 #: Requests that nobody waits for, kept because MPI may still use their memory.

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halden.backend import Allocation
+from halden.locks import guard_lock
 from halden.runtime.base import ranges
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.interrupts import WeakTable
@@ -44,7 +45,7 @@ class Replica:
     storage: Storage
     valid: Ranges = ()
     #: Keeps two readers on one device from fetching the same bytes.
-    fetching: threading.Lock = attrs.Factory(threading.Lock)
+    fetching: threading.Lock = attrs.Factory(lambda: guard_lock(threading.Lock()))
 
     def view(self, low: int, high: int) -> View:
         return View(self.storage, low, dense(high - low, "uint8"))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from halden.backend import Stream
+from halden.locks import guard_lock
 from halden.records import Feature, Priority
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.failure import Failure
@@ -20,7 +21,7 @@ class Streams:
         #: Our own by priority and number, and other libraries' by handle.
         self._known: dict[tuple[Priority, int] | int, StreamState] = {}
         self._numbers: dict[Priority, Iterator[int]] = {}
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
         device.on_loss.append(self._fail_all)
 
     def new_queue(self, priority: Priority = "normal", public: bool = False) -> QueueState:

@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from halden.backend import Limits, MemoryKind, OutOfMemoryError
+from halden.backend import Limits, MemoryKind, OutOfMemoryError, guard_lock
 from halden.testing.mock.monitor import Monitor
 
 #: The byte that fills new memory.
@@ -58,7 +58,7 @@ class Memory:
     def __init__(self, monitor: Monitor, limits: Limits) -> None:
         self._monitor = monitor
         self._limits = limits
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
         self._blocks: list[Block] = []
         self._quarantine: deque[Block] = deque(maxlen=_QUARANTINE_BLOCKS)
         #: Bytes of device memory in live blocks. Pinned and mapped memory is the host's.

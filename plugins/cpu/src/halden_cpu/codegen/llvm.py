@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from halden.backend import CompileError, DriverUnavailableError
+from halden.backend import CompileError, DriverUnavailableError, guard_lock
 from halden_cpu.targets import Target
 
 #: Lines of IR past which LLVM does less. In full it takes over 0.15 ms a line, and cannot be
@@ -20,7 +20,7 @@ _FEW_PASSES_LINES = 10_000
 _QUICK_CODE_LINES = 60_000
 
 #: Taken last. A fork waits for it, or the child would inherit LLVM in the middle of a compile.
-_lock = threading.RLock()
+_lock = guard_lock(threading.RLock())
 if hasattr(os, "register_at_fork"):  # Windows runs none of this code, but can compile bundles.
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release

@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from halden.backend import OutOfMemoryError, cache
+from halden.backend import OutOfMemoryError, cache, guard_lock
 from halden_cpu import libc
 from halden_cpu.codegen import llvm
 from halden_cpu.elf.objects import load_object
@@ -110,7 +110,7 @@ class Pool:
         word_at(self._address + at.THREADS).value = threads
         self._helpers = 0
         self._spare_streams: list[int] = []
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
 
     def take_stream(self) -> int:
         """The address of an idle stream, whose leader is running."""
