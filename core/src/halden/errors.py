@@ -79,6 +79,9 @@ class DriverUnavailableError(HalError, RuntimeError):
 class UnsupportedError(HalError, NotImplementedError):
     """The device lacks a feature that the call needs."""
 
+    #: From the kernel down to the line that needs it, if one line does.
+    frames: tuple[Frame, ...] = ()
+
 
 class InvalidExecutableError(HalError, ValueError):
     """A binary is corrupt, in an unknown format, or built for another device."""

@@ -446,6 +446,13 @@ class DeviceFactory(ABC):
     def open(self, info: DeviceInfo) -> Device:
         """Must open a device that `describe` gave. It is called once for each."""
 
+    def assumes_float64(self, target: str) -> bool:
+        """May say that code for `target` is also meant for devices without `Feature.FLOAT64`.
+
+        The core then carries Python floats in integers, as it does for such a device itself.
+        """
+        return True
+
     @abstractmethod
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
         """Must compile the front end's IR, and should need no device. Calls may overlap.

@@ -346,6 +346,10 @@ class Subgroup:
     lane: Expr | None = None
 
 
+# The `values` of a report have the types of its site. Where float64 is emulated, a value of that
+# type is given as its bits, in a uint64.
+
+
 @attrs.frozen
 class Check:
     """Unless `condition` holds, reports `info.sites[site]` and stops the item. *High level.*"""

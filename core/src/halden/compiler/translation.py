@@ -5,6 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from halden.compiler import ir
+from halden.records import Frame
 
 
 @attrs.frozen(eq=False)
@@ -21,7 +22,17 @@ class Assumption:
     value: Any = None
 
 
+@attrs.frozen
+class Float64Use:
+    """A place where a kernel asks for more of float64 than Python's floats, which any device has."""
+
+    fault: str
+    cure: str
+    frames: tuple[Frame, ...]
+
+
 @attrs.frozen(eq=False)
 class Translation:
     kernel: ir.Kernel
     assumptions: tuple[Assumption, ...]
+    float64_use: Float64Use | None = None

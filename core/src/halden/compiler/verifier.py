@@ -339,6 +339,7 @@ class _Verifier:
         site = sites[statement.site]
         found = [self.expr(value).value for value in statement.values]
         wanted = [scalar.type.value for scalar in site.types]
-        _require(found == wanted, f"the site takes {wanted}, not {found}")
+        as_bits = ["uint64" if name == "float64" else name for name in wanted]
+        _require(found in (wanted, as_bits), f"the site takes {wanted}, not {found}")
         _require(len(found) <= most_values, f"{len(found)} values; the limit is {most_values}")
         return site

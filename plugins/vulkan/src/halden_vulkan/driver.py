@@ -44,6 +44,11 @@ class VulkanDriver(DeviceFactory):
 
         return VulkanDevice(self._connect().adapters[info.ordinal], info)
 
+    def assumes_float64(self, target: str) -> bool:
+        from halden_vulkan.target import Target
+
+        return Target.parse(target).float64
+
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
         from halden_vulkan.spirv.emitter import compile_kernel
 

@@ -1,6 +1,6 @@
 """Target names. A target is a set of optional abilities that generated code may rely on.
 
-What a kernel cannot do without, such as float64 arithmetic, is no part of its target. Its module
+What a kernel cannot do without, such as a float64 array, is no part of its target. Its module
 declares that as a capability, which is checked when the module is loaded.
 """
 
@@ -18,7 +18,7 @@ class Target:
 
     #: Converts float16 exactly in hardware. Otherwise integer arithmetic does.
     float16: bool = False
-    #: Has float64. Otherwise integer arithmetic narrows a Python float argument.
+    #: Has float64. Otherwise the core carries Python floats in integers.
     float64: bool = False
     #: Loads and stores 8-bit and 16-bit elements. Otherwise they are parts of 32-bit words.
     int8: bool = False

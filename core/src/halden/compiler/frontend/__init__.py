@@ -6,7 +6,8 @@ known yet. `statements`, `loops`, `expressions` and `calls` follow the syntax, a
 the meanings; `flow` and `forms` join paths.
 """
 
+from halden.compiler.frontend.diagnostics import explain
 from halden.compiler.frontend.entry import translate
 from halden.compiler.frontend.source import capture
 
-__all__ = ["capture", "translate"]
+__all__ = ["capture", "explain", "translate"]

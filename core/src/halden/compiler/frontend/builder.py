@@ -12,7 +12,16 @@ from halden.compiler import ir
 from halden.compiler.frontend import fold
 from halden.compiler.frontend.blocks import Block, Item
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import NONE, Edge, Iterator, Scalar, Scope, Tuple, Value
+from halden.compiler.frontend.values import (
+    NONE,
+    Edge,
+    Either,
+    Iterator,
+    Scalar,
+    Scope,
+    Tuple,
+    Value,
+)
 from halden.compiler.signature import Field, ScalarType, Signature, Site, Type
 from halden.records import Frame
 
@@ -49,6 +58,8 @@ class Builder:
         self.bounds: dict[ir.Var, tuple[int, int]] = {}
         #: Where each barrier and subgroup operation was written, by the statement's `id`.
         self.meetings: dict[int, tuple[ir.Statement, str, Position]] = {}
+        #: What would need a device with float64 if it stays in the kernel, and where it is.
+        self.float64_requests: list[tuple[ir.Expr | ir.Statement, Position]] = []
         self.may_have_returned = False
         self._definitions: dict[ir.Expr, ir.Expr] = {}
         self._names = 0
@@ -84,6 +95,26 @@ class Builder:
 
     def emit(self, item: Item) -> None:
         self.block.items.append(item)
+        if isinstance(item, ir.Load | ir.Store | ir.Atomic):
+            result: ir.Memory | ir.Var | None = item.memory
+        elif isinstance(item, ir.HostCall) or (
+            isinstance(item, ir.Subgroup) and item.op != "shuffle"
+        ):
+            result = item.target
+        else:
+            return
+        if result is not None and result.type is Type.F64:
+            self.float64_requests.append((item, self.position))
+
+    def note_float64(self, value: Value) -> None:
+        """Notes the position if `value` may be an np.float64 that is computed at run time."""
+        for option in value.options if isinstance(value, Either) else (value,):
+            if not isinstance(option, Scalar) or option.type is not Type.F64:
+                continue
+            # Integers do not emulate a fused multiply-add, even of Python floats.
+            fused = isinstance(option.expr, ir.Math) and option.expr.name == "fma"
+            if (fused or not option.weak) and not isinstance(option.expr, ir.Const):
+                self.float64_requests.append((option.expr, self.position))
 
     def copy(self, expr: ir.Expr, hint: str = "") -> ir.Var:
         """A new variable that starts as `expr`, and may be assigned again."""

@@ -51,6 +51,10 @@ def unsupported(node: ast.AST) -> Refusal:
 
 
 def compile_error(message: str, hint: str, frames: tuple[Frame, ...]) -> CompileError:
+    return CompileError(explain(message, hint, frames), frames)
+
+
+def explain(message: str, hint: str, frames: tuple[Frame, ...]) -> str:
     lines = [message]
     for number, frame in enumerate(frames):
         if number == 0 or number >= len(frames) - _MAX_FRAMES:
@@ -59,7 +63,7 @@ def compile_error(message: str, hint: str, frames: tuple[Frame, ...]) -> Compile
             lines.append("  ...")
     if hint:
         lines.append(f"hint: {hint}")
-    return CompileError("\n".join(lines), frames)
+    return "\n".join(lines)
 
 
 def _show(frame: Frame) -> list[str]:

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from halden.compiler import ir
-from halden.compiler.frontend import calls, finishing, fold, sequences, source, uniformity
+from halden.compiler.frontend import calls, finishing, float64, fold, sequences, source, uniformity
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.device_calls import MAX_LOCAL_BYTES
@@ -47,7 +47,8 @@ def translate(
     try:
         scope = Scope.of(source.find(function, function), function)
         b = Builder(signature, checked, Position(scope, scope.node, None))
-        return Translation(_kernel(KernelTranslator(b, captures, function)), captures.assumptions)
+        kernel = _kernel(KernelTranslator(b, captures, function))
+        return Translation(kernel, captures.assumptions, float64.first_use(b, kernel))
     except Refusal as refusal:
         message, hint = refusal.message, refusal.hint
     except RecursionError:

@@ -157,18 +157,26 @@ def _parameters(
         )
 
 
-def _features(b: Builder, statements: Sequence[ir.Statement]) -> Iterator[Feature]:
-    if b.signature.group_size is not None:
-        yield Feature.GROUPS
+def computed(b: Builder, statements: Sequence[ir.Statement]) -> list[ir.Expr]:
+    """The values that the statements work with, but for words that only become a narrower float.
+
+    Every float argument arrives as a float64, so that alone cannot make a kernel need the type.
+    """
     roots = [expr for statement in statements for expr in walk.expressions(statement)]
     used: list[ir.Expr] = [*roots, *(v for s in statements if (v := walk.target(s)))]
     words = set(b.words)
     for expr in walk.subexpressions(*roots):
-        if isinstance(expr, ir.Id) and expr.kind in ("lane", "subgroup_size"):
-            yield Feature.SUBGROUPS
-        # Any device can round a float argument's word to a narrower float.
         if not (isinstance(expr, ir.Cast) and expr.type.is_float and expr.value in words):
             used += walk.operands(expr)
+    return used
+
+
+def _features(b: Builder, statements: Sequence[ir.Statement]) -> Iterator[Feature]:
+    if b.signature.group_size is not None:
+        yield Feature.GROUPS
+    used = computed(b, statements)
+    if any(isinstance(expr, ir.Id) and expr.kind in ("lane", "subgroup_size") for expr in used):
+        yield Feature.SUBGROUPS
     types = {expr.type for expr in used}
     if Type.F16 in types:
         yield Feature.FLOAT16

@@ -39,7 +39,9 @@ def apply(b: Builder, ufunc: np.ufunc, *operands: Scalar) -> Scalar:
         conversions.widen(conversions.promote(b, value, scalar_type))
         for value, scalar_type in zip(operands, inputs, strict=True)
     ]
-    return Scalar(fold.cast(OPERATIONS[ufunc](b, *exprs), output))
+    result = Scalar(fold.cast(OPERATIONS[ufunc](b, *exprs), output))
+    b.note_float64(result)
+    return result
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from halden.compiler.translation import Translation
 from halden.runtime.base import interrupts
 from halden.runtime.base.layout import Shape, dense
 from halden.runtime.base.waiting import FOREVER
-from halden.runtime.commands import current, transfer
+from halden.runtime.commands import compiling, current, transfer
 from halden.runtime.commands.arguments import launch_shape
 from halden.runtime.commands.borrowing import Borrowed
 from halden.runtime.commands.call import BoundCall, Caller, KernelHandle, take_views
@@ -101,8 +101,7 @@ class PythonKernel(Kernel):
     def source(self, /, *args: Any, **options: Any) -> str:
         """The code that the queue's backend generates for a call with these arguments."""
         device = current.state_of(options.get("queue")).device
-        translation = self._translate_call(args, options)
-        return device.driver.require().source(translation.kernel, device.info.target)
+        return compiling.source_for(device, self._translate_call(args, options))
 
     def interpret(self, /, *args: Any, **options: Any) -> None:
         """Runs a call as plain Python on the host, where a debugger can step through it."""

@@ -6,18 +6,58 @@ import hashlib
 import importlib.util
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
-from halden.backend import Binary, ir
-from halden.compiler import cache, printer
+from halden.backend import Binary, DeviceInfo, ir
+from halden.compiler import cache, frontend, printer
 from halden.compiler.signature import KernelInfo
+from halden.compiler.translation import Translation
 from halden.errors import UnsupportedError
+from halden.records import Feature
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.registry import Driver
 
 
-def check_fits(device: DeviceState, info: KernelInfo) -> None:
-    for feature in sorted(info.features):
+def compile_for(device: DeviceState, translation: Translation) -> Binary:
+    """The kernel's code for a device, or an `UnsupportedError`."""
+    kernel, use, target = translation.kernel, translation.float64_use, device.info.target
+    if use is not None and Feature.FLOAT64 not in device.info.features:
+        message = f"the kernel {kernel.info.name!r} needs 'float64', which {device.uri} lacks"
+        error = UnsupportedError(frontend.explain(f"{message}: {use.fault}", use.cure, use.frames))
+        error.frames = use.frames
+        raise error
+    emulated = emulates_float64(translation, device.driver, target, [device.info])
+    check_fits(device, kernel.info, emulated)
+    return compile_cached(device.driver, kernel, target, emulated)
+
+
+def source_for(device: DeviceState, translation: Translation) -> str:
+    """What `compile_for` generates, for people to read."""
+    kernel, target = translation.kernel, device.info.target
+    emulated = emulates_float64(translation, device.driver, target, [device.info])
+    return device.driver.require().source(_emulate(kernel) if emulated else kernel, target)
+
+
+def emulates_float64(
+    translation: Translation, driver: Driver, target: str, devices: Sequence[DeviceInfo]
+) -> bool:
+    """Whether code for `target`, which these devices must run, holds Python floats in integers."""
+    lacking = any(Feature.FLOAT64 not in device.features for device in devices)
+    return translation.float64_use is None and (
+        lacking or not driver.require().assumes_float64(target)
+    )
+
+
+def _emulate(kernel: ir.Kernel) -> ir.Kernel:
+    # Imported here, since most processes never need it.
+    from halden.compiler.softfloat import emulate_float64
+
+    return emulate_float64(kernel)
+
+
+def check_fits(device: DeviceState, info: KernelInfo, emulated: bool) -> None:
+    for feature in sorted(info.features - {Feature.FLOAT64} if emulated else info.features):
         device.require(feature, f"the kernel {info.name!r}")
     limits = device.info.limits
     if info.shared_bytes > limits.shared_memory:
@@ -39,18 +79,18 @@ def check_group_size(device: DeviceState, name: str, size: tuple[int, ...]) -> N
         raise ValueError(f"{name}: group_size is {size}, and the limit of {uri} is {allowed}")
 
 
-def compile_cached(driver: Driver, kernel: ir.Kernel, target: str) -> Binary:
+def compile_cached(driver: Driver, kernel: ir.Kernel, target: str, emulated: bool) -> Binary:
     factory = driver.require()
     package = type(factory).__module__.partition(".")[0]
     facts = [printer.digest(kernel), driver.name, driver.version, target, factory.toolchain()]
-    facts += map(_fingerprint, sorted({"halden", package}))
+    facts += [*map(_fingerprint, sorted({"halden", package})), f"emulated={emulated}"]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     stored = cache.fetch(key)
     if stored is not None:
         notes, _, code = stored.partition(b"\n")
         with contextlib.suppress(ValueError):
             return Binary(code, json.loads(notes))
-    binary = factory.compile(kernel, target)
+    binary = factory.compile(_emulate(kernel) if emulated else kernel, target)
     cache.store(key, json.dumps(dict(binary.notes)).encode() + b"\n" + binary.code)
     return binary
 

@@ -243,9 +243,7 @@ def variants_of(function: Any, parameters: Sequence[str], checked: bool) -> Vari
 
     def compile_for(device: DeviceState, signature: Signature) -> Variant:
         translation = frontend.translate(function, signature, checked)
-        kernel = translation.kernel
-        compiling.check_fits(device, kernel.info)
-        binary = compiling.compile_cached(device.driver, kernel, device.info.target)
-        return Variant(device, kernel.info, binary, translation.assumptions)
+        binary = compiling.compile_for(device, translation)
+        return Variant(device, translation.kernel.info, binary, translation.assumptions)
 
     return Variants(function.__name__, parameters, compile_for)

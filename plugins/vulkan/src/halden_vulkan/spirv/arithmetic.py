@@ -2,8 +2,8 @@
 
 Registers are 32 or 64 bits wide, so arithmetic needs no optional feature. A narrower integer is
 kept extended by its sign. A float16 is kept as its bits, and is computed in float32 and rounded,
-as NumPy does. Where the target lacks float64, that is kept as its bits too: it can be passed,
-stored and narrowed, and only arithmetic on it makes the module need the feature.
+as NumPy does. Where the target lacks float64, that is kept as its bits too, so that a float
+argument's word does not make the module need the feature.
 """
 
 from __future__ import annotations
@@ -177,10 +177,9 @@ class Arithmetic:
             if source.is_float and not value.type.is_float:
                 return (value & floats.FORMATS[source].sign - 1).ne(0)
             return value.ne(0)
-        if source is Type.F64 and type.is_float and (type is Type.F16 or not value.type.is_float):
-            # Going to float16 by way of float32 would round twice.
-            narrowed = floats.narrow(value.bits_as(Type.U64), source, type)
-            return narrowed.bits_as(self.register(type))
+        if source is Type.F64 and type is Type.F16:
+            # Going by way of float32 would round twice.
+            return floats.narrow(value.bits_as(Type.U64), source, type)
         number = self.number(value, source)
         if type.is_float:
             # An integer that float32 must round is beyond float16's range anyway.

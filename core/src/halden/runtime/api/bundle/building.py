@@ -1,5 +1,6 @@
 """Compiles Python kernels into a bundle. No device is opened."""
 
+import contextlib
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,14 +11,14 @@ import attrs
 from halden.compiler import ir
 from halden.compiler.signature import Signature
 from halden.compiler.translation import Translation
-from halden.errors import UnsupportedError
-from halden.records import Frame
+from halden.errors import DriverUnavailableError, UnsupportedError
+from halden.records import Feature, Frame
 from halden.runtime.api.bundle.layout import Bundle, ExportedKernel, Overload, Target
 from halden.runtime.api.bundle.notation import format_signature
 from halden.runtime.api.kernel import PythonKernel, translate
 from halden.runtime.base import registry
 from halden.runtime.commands.call import caller_of
-from halden.runtime.commands.compiling import compile_cached
+from halden.runtime.commands.compiling import compile_cached, emulates_float64
 
 
 def find_targets(text: str) -> list[Target]:
@@ -39,11 +40,26 @@ def build(
     for name, (kernel, signatures) in kernels.items():
         overloads = []
         for signature in dict.fromkeys(signatures):
-            translated = files.adopt(_translate(name, kernel, signature))
-            modules = [compile_cached(registry.find(t.driver), translated, t.name) for t in targets]
-            overloads.append(Overload(translated.info, tuple(modules)))
+            translation = _translate(name, kernel, signature)
+            translated = files.adopt(translation)
+            emulated = tuple(_emulates_float64(translation, target) for target in targets)
+            modules = [
+                compile_cached(registry.find(target.driver), translated, target.name, emulates)
+                for target, emulates in zip(targets, emulated, strict=True)
+            ]
+            overloads.append(Overload(translated.info, tuple(modules), emulated))
         exported[name] = ExportedKernel(caller_of(kernel).parameters, tuple(overloads))
     return Bundle(targets, exported, files.sources)
+
+
+def _emulates_float64(translation: Translation, target: Target) -> bool:
+    """Unless the driver knows that from the target's name, its devices on this machine tell."""
+    driver = registry.find(target.driver)
+    devices = []
+    if Feature.FLOAT64 in translation.kernel.info.features:
+        with contextlib.suppress(DriverUnavailableError):
+            devices = [device for device in driver.devices() if device.target == target.name]
+    return emulates_float64(translation, driver, target.name, devices)
 
 
 def _translate(name: str, kernel: PythonKernel, signature: Signature) -> Translation:

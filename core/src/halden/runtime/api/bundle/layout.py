@@ -52,6 +52,8 @@ class Overload:
 
     info: KernelInfo
     modules: tuple[Binary, ...]
+    #: For each module, whether it does without `Feature.FLOAT64`, whatever `info` says.
+    emulates_float64: tuple[bool, ...]
 
     @property
     def signature(self) -> Signature:
@@ -80,13 +82,15 @@ def is_bundle(data: bytes) -> bool:
 def write(bundle: Bundle) -> bytes:
     modules = bytearray()
 
-    def module(binary: Binary) -> dict[str, Any]:
+    def module(binary: Binary, emulates_float64: bool) -> dict[str, Any]:
         modules.extend(binary.code)
-        return {"size": len(binary.code), "notes": dict(binary.notes)}
+        record = {"size": len(binary.code), "notes": dict(binary.notes)}
+        return record | {"emulates_float64": True} if emulates_float64 else record
 
     def overload(each: Overload) -> dict[str, Any]:
         info = serialize.info_to_json(each.info)
-        return {"id": f"{each.info.id:x}", "info": info, "modules": [*map(module, each.modules)]}
+        records = [*map(module, each.modules, each.emulates_float64)]
+        return {"id": f"{each.info.id:x}", "info": info, "modules": records}
 
     def kernel(name: str, each: ExportedKernel) -> dict[str, Any]:
         given = [*map(_write_parameter, each.parameters.parameters.values())]
@@ -165,10 +169,12 @@ class _Reader:
                 raise ValueError("a kernel calls a function of the process that compiled it")
             # The modules report by the id that they were compiled with, however ids are made now.
             object.__setattr__(info, "id", int(_field(overload, "id", str), 16))
-            modules = tuple(map(self._module, _field(overload, "modules", list)))
+            records = _field(overload, "modules", list)
+            modules = tuple(map(self._module, records))
             if len(modules) != targets:
                 raise ValueError(f"an overload has {len(modules)} modules for {targets} targets")
-            overloads.append(Overload(info, modules))
+            emulated = tuple(each.get("emulates_float64") is True for each in records)
+            overloads.append(Overload(info, modules, emulated))
         return ExportedKernel(parameters, tuple(overloads))
 
     def _module(self, record: object) -> Binary:

@@ -35,7 +35,7 @@ def _load_variant(
     """What a bundle's kernel does at the first use of a signature, instead of compiling."""
     overload = _best_overload(name, kernel.overloads, given)
     number = _best_target(device, targets)
-    check_fits(device, overload.info)
+    check_fits(device, overload.info, overload.emulates_float64[number])
     try:
         return Variant(device, overload.info, overload.modules[number])
     except HalError:
