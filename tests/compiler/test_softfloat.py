@@ -156,8 +156,11 @@ def test_conversions_both_ways(emulated, kind):
     assert_same(emulated(lambda a: ir.Cast(a, Type.F64), narrow), np.float64, narrow)
 
 
-#: Those written for integers, and a few that emulate the math library's code, with its branches.
-QUICK = "exp exp2 log log2 log10 pow sin cos tan fmod copysign nextafter hypot".split()
+#: Those written for integers, and two that emulate the math library's code.
+QUICK = [
+    *("exp", "exp2", "log", "log2", "log10", "pow", "sin", "cos", "tan", "fmod", "copysign"),
+    *("nextafter", "hypot"),
+]
 
 
 @pytest.mark.parametrize("name", accuracy.BOUNDS if COUNT > 600 else QUICK)

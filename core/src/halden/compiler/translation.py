@@ -24,7 +24,7 @@ class Assumption:
 
 @attrs.frozen
 class Float64Use:
-    """A place where a kernel asks for more of float64 than Python's floats, which any device has."""
+    """A place where a kernel needs float64 itself, beyond the Python floats of every device."""
 
     fault: str
     cure: str

@@ -2,7 +2,8 @@
 
     python -m halden.testing.random_kernels --device cpu --count 500 --seed 0
 
-A seed names one kernel and its inputs, so `--seed S --count 1` repeats a failure.
+A seed names one kernel and its inputs, so `--seed S --count 1` repeats a failure. A device without
+float64 gets other kernels, which have Python floats but no np.float64.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from halden.testing.random_programs import LENGTH, RECORDS, random_values, write
 
 #: More than the widest vector of a CPU, and no multiple of any.
 ITEMS = 21
-FEATURES = frozenset({hal.Feature.FLOAT16, hal.Feature.FLOAT64})
+FEATURES = frozenset({hal.Feature.FLOAT16})
 _LARGE_EVERY = 25
 _OUTPUTS = ("ints", "floats", "cells")
 _EXPECTED = (IndexError, KeyError, OverflowError, ValueError)
@@ -65,13 +66,13 @@ def _run_in_python(source: str, args: Sequence[Any]) -> dict[int, Exception]:
     return errors
 
 
-def make_case(seed: int) -> Case:
+def make_case(seed: int, float64: bool = True) -> Case:
     rng = random.Random(seed)
     while True:
-        program = write_program(rng, large=seed % _LARGE_EVERY == 0)
+        program = write_program(rng, large=seed % _LARGE_EVERY == 0, float64=float64)
         blank = (
             np.zeros((ITEMS, RECORDS), "int64"),
-            np.zeros((ITEMS, RECORDS), "float64"),
+            np.zeros((ITEMS, RECORDS)) if float64 else np.zeros((ITEMS, RECORDS, 3), "float32"),
             np.zeros((ITEMS, LENGTH), program.cells),
         )
         shapes = [(LENGTH, LENGTH), *[(LENGTH,)] * (len(program.inputs) - 1)]
@@ -96,7 +97,7 @@ def disagreement(case: Case) -> str | None:
     try:
         hal.kernel(case.function)(*args, over=ITEMS)
         hal.synchronize()
-    except hal.CompileError as error:
+    except (hal.CompileError, hal.UnsupportedError) as error:
         return f"it was refused: {error}"
     except hal.KernelError as error:
         expected = case.errors.get(error.work_item[0]) if error.work_item else None
@@ -118,7 +119,7 @@ def disagreement(case: Case) -> str | None:
 
 def check(seed: int) -> None:
     """Raises AssertionError, with the source, unless the current device agrees with Python."""
-    case = make_case(seed)
+    case = make_case(seed, hal.Feature.FLOAT64 in hal.device().features)
     if fault := disagreement(case):
         raise AssertionError(f"random kernel {seed}: {fault}\n\n{case.source}")
 

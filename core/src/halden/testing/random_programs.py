@@ -4,6 +4,8 @@ Each stays inside the part of the language where a kernel and plain Python must 
 Python ints stay small, no divisor is zero, no product feeds a sum that it could fuse with, and no
 Python number meets a NumPy float at a join. NumPy itself tells the type of each expression, so
 nothing here shares a rule with the compiler.
+
+A program for a device without float64 has Python floats, but no np.float64.
 """
 
 from __future__ import annotations
@@ -40,6 +42,8 @@ _ANY = (
     *("np.float16({0})", "np.float32({0})", "np.float64({0})", "math.sqrt(math.fabs({0}))"),
     *(f"{name}(np.fmod({{0}}, 100.0))" for name in ("int", "round", "math.floor", "math.ceil")),
 )
+#: `np.fmod` makes an np.float64 of a Python number, and of a wide integer.
+_ANY_WITHOUT_FLOAT64 = tuple(template.replace("np.fmod", "math.fmod") for template in _ANY)
 _FLOATS = ("abs({0} * {1})", "np.floor({0} * {1})")
 _INTEGERS = (
     *("({0} & {1})", "({0} | {1})", "({0} ^ {1})", "(~{0})", "({0} * {1} % 101)"),
@@ -52,6 +56,11 @@ _TESTS = (
     *(f"({{0}} {op} {{1}})" for op in ("<", "<=", "==", "!=", ">", ">=")),
     *("({0} < {1} <= {2})", "(not {0})", "({0} in (1, -2, 3))", "({0} % 2 == 0)"),
 )
+_PIECES = """\
+def pieces(v):
+    rest = float(v) - float(np.float32(float(v)))
+    return float(v), rest, rest - float(np.float32(rest))
+"""
 _NAMESPACE = {"np": np, "math": math}
 
 
@@ -98,7 +107,8 @@ class Program:
     """The source of a module with a function `kernel`, and the dtypes of its arrays.
 
     The parameters are `ints`, `floats` and `cells`, with a row for each work item; the inputs;
-    then a Python int, a Python float and an np.int32.
+    then a Python int, a Python float and an np.int32. Without float64, each record in `floats` is
+    three float32 values, which together show every bit of a Python float.
     """
 
     source: str
@@ -107,11 +117,13 @@ class Program:
 
 
 class _Writer:
-    def __init__(self, rng: random.Random, large: bool) -> None:
+    def __init__(self, rng: random.Random, large: bool, float64: bool) -> None:
         self.rng = rng
         self.large = large
-        self.inputs = tuple(rng.choices(DTYPES, k=4))
-        self.cells = rng.choice(DTYPES)
+        self.float64 = float64
+        dtypes = [name for name in DTYPES if float64 or name != "float64"]
+        self.inputs = tuple(rng.choices(dtypes, k=4))
+        self.cells = rng.choice(dtypes)
         self.lines: list[str] = []
         self.indent = 0
         #: What may be read, and of that what may be assigned.
@@ -150,7 +162,8 @@ class _Writer:
         for _ in range(8):
             template = self.rng.choice(templates)
             operands = [operand() for n in range(3) if f"{{{n}}}" in template]
-            if kinds := _result(template, tuple(each.kinds for each in operands)):
+            kinds = _result(template, tuple(each.kinds for each in operands))
+            if kinds and (self.float64 or np.float64 not in kinds):
                 return Expression(template.format(*(each.text for each in operands)), kinds)
         return operand()
 
@@ -159,7 +172,8 @@ class _Writer:
         if depth <= 0 or roll < 0.15:
             return self.leaf(depth)
         if roll < 0.55:
-            return self.combine(_ANY, lambda: self.expression(depth - 1))
+            templates = _ANY if self.float64 else _ANY_WITHOUT_FLOAT64
+            return self.combine(templates, lambda: self.expression(depth - 1))
         if roll < 0.62:
             return self.combine(_FLOATS, lambda: self.real(depth - 1))
         if roll < 0.8:
@@ -180,7 +194,8 @@ class _Writer:
         return self.combine(_TESTS, lambda: self.expression(depth - 1))
 
     def real(self, depth: int) -> Expression:
-        kinds = _kinds(self.rng.choice([float, np.float16, np.float32, np.float64]))
+        widest = np.float64 if self.float64 else float
+        kinds = _kinds(self.rng.choice([float, np.float16, np.float32, widest]))
         return Expression(self.of(kinds, depth), kinds)
 
     def integer(self, depth: int, numpy: bool = False) -> Expression:
@@ -203,6 +218,7 @@ class _Writer:
 
     def some_kinds(self) -> Kinds:
         choices = [int, int, float, bool, *map(_scalar, self.inputs)]
+        choices += [] if self.float64 else [float, float]
         kinds = _kinds(*self.rng.sample(choices, self.rng.choice([1, 1, 2])))
         return kinds if _is_exact(kinds) else self.some_kinds()
 
@@ -217,8 +233,12 @@ class _Writer:
         column = self.rng.randrange(RECORDS // 2) if column is None else column
         if value.is_integer:
             self.line(f"ints[i, {column}] = np.int64({value.text})")
-        else:
+        elif self.float64:
             self.line(f"floats[i, {column}] = {value.text}")
+        elif float in value.kinds:
+            self.line(f"floats[i, {column}] = pieces({value.text})")
+        else:
+            self.line(f"floats[i, {column}, 0] = {value.text}")
 
     def block(self, head: str, depth: int, *first: str, loop: str = "") -> None:
         saved = dict(self.readable), list(self.assignable)
@@ -330,14 +350,14 @@ class _Writer:
         return Program("\n".join(self.lines) + "\n", self.inputs, self.cells)
 
 
-def write_program(rng: random.Random, large: bool) -> Program:
+def write_program(rng: random.Random, large: bool, float64: bool = True) -> Program:
     """Compiling is what takes the time, so a kernel that is not `large` is about a dozen lines."""
     while True:
-        program = _Writer(rng, large).program()
+        program = _Writer(rng, large, float64).program()
         text = program.source
         branches = any(word in text for word in (" for ", " while ", "  if "))
         if branches and (large or len(text) <= _SMALL_CHARACTERS):
-            return program
+            return program if float64 else attrs.evolve(program, source=_PIECES + text)
 
 
 def random_values(rng: random.Random, dtype: str, shape: tuple[int, ...]) -> Any:

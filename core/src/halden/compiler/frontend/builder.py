@@ -27,6 +27,9 @@ from halden.records import Frame
 
 #: Expressions and statements translated, counting each inlined call and each pass over a loop.
 MAX_STEPS = 100_000
+#: Functions that need float64 even for Python floats. In integers a gamma function would be 40,000
+#: operations, and take a minute to compile.
+_NOT_EMULATED = frozenset({"tgamma", "lgamma", "fma"})
 
 
 class PathEnded(Exception):  # noqa: N818
@@ -107,13 +110,12 @@ class Builder:
             self.float64_requests.append((item, self.position))
 
     def note_float64(self, value: Value) -> None:
-        """Notes the position if `value` may be an np.float64 that is computed at run time."""
+        """Notes the position if `value` is computed at run time, and may need real float64."""
         for option in value.options if isinstance(value, Either) else (value,):
             if not isinstance(option, Scalar) or option.type is not Type.F64:
                 continue
-            # Integers do not emulate a fused multiply-add, even of Python floats.
-            fused = isinstance(option.expr, ir.Math) and option.expr.name == "fma"
-            if (fused or not option.weak) and not isinstance(option.expr, ir.Const):
+            costly = isinstance(option.expr, ir.Math) and option.expr.name in _NOT_EMULATED
+            if (costly or not option.weak) and not isinstance(option.expr, ir.Const):
                 self.float64_requests.append((option.expr, self.position))
 
     def copy(self, expr: ir.Expr, hint: str = "") -> ir.Var:

@@ -52,5 +52,8 @@ def _explain(request: ir.Expr | ir.Statement) -> tuple[str, str]:
             return "returns a float64", "write returns=np.float32"
         case ir.Math("fma"):
             return "is computed in float64", "write a * b + c, with np.float32 or Python floats"
+        case ir.Math("tgamma" | "lgamma" as name):
+            call = f"math.{name.removeprefix('t')}"
+            return "is computed in float64", f"write np.float32({call}(np.float32(...)))"
         case _:
             return "gives an np.float64", _SCALAR_CURE

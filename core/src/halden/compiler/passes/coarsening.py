@@ -30,24 +30,43 @@ def items_per_thread(kernel: ir.Kernel, body: ir.Block, item_bytes: int) -> int:
     ]
     if kernel.scratch or not sizes:
         return 1
-    most = min(item_bytes // min(*sizes, 4), _MAX_ITEMS, _MAX_WORK / _work(body))
+    work = _work(body, _emulated_arguments(kernel, body))
+    most = min(item_bytes // min(*sizes, 4), _MAX_ITEMS, _MAX_WORK / work)
     return 1 << int(max(most, 1)).bit_length() - 1
 
 
-def _work(block: ir.Block) -> float:
+def _emulated_arguments(kernel: ir.Kernel, body: ir.Block) -> set[ir.Expr]:
+    """What is computed from the bits of float arguments, and from no more than other arguments.
+
+    That is most of the work where float64 is emulated, and a thread does it once for all its items.
+    """
+    floats = {ir.Bitcast(word, Type.U64) for word in kernel.words if word.type is Type.F64}
+    fixed: set[ir.Expr] = set(kernel.words)
+    found: set[ir.Expr] = set()
+    for statement in walk.statements(body):
+        if isinstance(statement, ir.Assign) and fixed >= (read := walk.leaves(statement.value)):
+            fixed.add(statement.target)
+            if statement.value in floats or not found.isdisjoint(read):
+                found.add(statement.target)
+    return found
+
+
+def _work(block: ir.Block, shared: set[ir.Expr]) -> float:
     total = 0.0
     for statement in block:
         match statement:
             case ir.For(count=ir.Const(value=count)):
-                total += max(count, 1) * _work(statement.body)
+                total += max(count, 1) * _work(statement.body, shared)
             case ir.For() | ir.Loop() | ir.Print() | ir.HostCall():
                 return math.inf
+            case ir.Assign(target=target) if target in shared:
+                pass
             case ir.Assign(value=ir.Math(name=name)) if name in ir.LIBRARY_MATH:
                 total += _LIBRARY_WORK[statement.target.type]
             case ir.Assign(target=ir.Var(type=Type.I64)):
                 total += 0.5  # Items share much of their index arithmetic.
             case _:
-                total += 1 + sum(map(_work, walk.blocks(statement)))
+                total += 1 + sum(_work(inner, shared) for inner in walk.blocks(statement))
     return total
 
 

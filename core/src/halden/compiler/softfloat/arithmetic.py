@@ -7,13 +7,12 @@ import attrs
 from halden.compiler import ir
 from halden.compiler.mathlib.builder import Value, select
 from halden.compiler.signature import Type
-from halden.compiler.softfloat.builder import maximum, shift_count, sticky, truth
+from halden.compiler.softfloat.builder import maximum, shift_count, sticky
 from halden.compiler.softfloat.number import (
     ONE,
     SIGN,
     Number,
     from_integer_times,
-    pack,
     round_to_unit,
     rounded,
 )
@@ -130,13 +129,9 @@ def fmod(x: Number, y: Number) -> Number:
     return attrs.evolve(Number.select(divides, remainder, x), nan=nan)
 
 
-def compare(op: ir.CompareOp, x: Number, y: Number) -> Value:
-    holds = x.nan.builder.let(ir.Compare(op, _rank(x).expr, _rank(y).expr))
-    return holds | x.nan | y.nan if op == "ne" else holds & ~(x.nan | y.nan)
-
-
-def _rank(x: Number) -> Value:
-    """A uint64 that grows with the number, and is the same for both zeros."""
-    size = pack(Number.of(truth(x.nan.builder, False), x.exponent, x.significand))
-    size = select(x.infinite, SIGN - 1, select(x.zero, 0, size))
-    return select(x.negative, SIGN - size, SIGN + size)
+def compare(op: ir.CompareOp, x: Value, y: Value, nan: Value) -> Value:
+    """Compares two floats by their bits. `nan` says whether either is one."""
+    # These grow with the number, and are the same for both zeros.
+    ranks = [select(bits >= SIGN, 0 - bits, bits | SIGN).expr for bits in (x, y)]
+    holds = x.builder.let(ir.Compare(op, *ranks))
+    return holds | nan if op == "ne" else holds & ~nan

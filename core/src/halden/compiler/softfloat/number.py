@@ -34,10 +34,12 @@ class Format:
         self.normal = 1 - self.bias
         self.least = self.normal - self.fraction
         self.infinity = (2 * self.bias + 1) << self.fraction
+        self.nan = self.infinity | 1 << self.fraction - 1
         self.sign = 1 << kind.bits - 1
 
 
 _FORMATS = {kind: Format(kind) for kind in Type if kind.is_float}
+_DOUBLE = _FORMATS[Type.F64]
 
 
 @attrs.frozen(eq=False)
@@ -106,15 +108,15 @@ def from_integer_times(negative: Value, integer: Value, scale: Value) -> Number:
     return attrs.evolve(number, zero=integer.eq(0))
 
 
-def round_to_unit(x: Number, unit: int, mode: str = "rint", fraction: int = 52) -> Number:
-    """Rounds to a multiple of `2 ** unit` that has at most `fraction` bits after its leading one.
+def round_to_unit(x: Number, unit: int, mode: str) -> Number:
+    """Rounds to a multiple of `2 ** unit` that has at most 53 significant bits.
 
     `mode` is "rint", "trunc", "floor" or "ceil". The significand's lowest bit may be `sticky`.
     """
     # Whatever is below half a unit rounds as any other such number does.
     significand = select(x.exponent < unit - 1, 1, x.significand)
     exponent = maximum(x.exponent, unit - 1)
-    dropped = shift_count(maximum(unit + 62 - exponent, 62 - fraction))
+    dropped = shift_count(maximum(unit + 62 - exponent, 10))
     mask = (significand.like(1) << dropped) - 1
     if mode == "rint":
         significand += (mask >> 1) + (significand >> dropped & 1)
@@ -131,11 +133,10 @@ def round_to_unit(x: Number, unit: int, mode: str = "rint", fraction: int = 52) 
     )
 
 
-def rounded(x: Number, kind: Type = Type.F64) -> Number:
-    """The nearest number that a float type holds, ties going to even."""
-    form = _FORMATS[kind]
-    x = round_to_unit(x, form.least, "rint", form.fraction)
-    return attrs.evolve(x, infinite=x.infinite | (x.exponent > form.bias) & ~x.zero)
+def rounded(x: Number) -> Number:
+    """The nearest float64, ties going to even."""
+    x = round_to_unit(x, _DOUBLE.least, "rint")
+    return attrs.evolve(x, infinite=x.infinite | (x.exponent > _DOUBLE.bias) & ~x.zero)
 
 
 def unpack(bits: Value, kind: Type = Type.F64) -> Number:
@@ -156,16 +157,34 @@ def unpack(bits: Value, kind: Type = Type.F64) -> Number:
     )
 
 
-def pack(x: Number, kind: Type = Type.F64) -> Value:
-    """The bits, in a uint64, of a number that a float type holds."""
-    form = _FORMATS[kind]
-    dropped = shift_count(maximum(form.normal - x.exponent, 0) + (62 - form.fraction))
+def pack(x: Number) -> Value:
+    dropped = shift_count(maximum(_DOUBLE.normal - x.exponent, 0) + 10)
     # The leading one of a normal number adds one to its exponent field.
-    field = maximum(x.exponent - form.normal, 0).cast(Type.U32).cast(Type.U64)
-    bits = (field << form.fraction) + (x.significand >> dropped)
-    bits = select(x.infinite, form.infinity, select(x.zero, 0, bits))
-    bits = select(x.nan, form.infinity | 1 << form.fraction - 1, bits)
-    return select(x.negative, bits | form.sign, bits)
+    field = maximum(x.exponent - _DOUBLE.normal, 0).cast(Type.U32).cast(Type.U64)
+    bits = (field << 52) + (x.significand >> dropped)
+    bits = select(x.infinite, _DOUBLE.infinity, select(x.zero, 0, bits))
+    bits = select(x.nan, _DOUBLE.nan, bits)
+    return select(x.negative, bits | SIGN, bits)
+
+
+def narrow(bits: Value, kind: Type) -> Value:
+    """Rounds the bits of a float64 to a narrower float.
+
+    Most kernels do this to an argument and nothing else, so it takes the shortest way.
+    """
+    form, magnitude = _FORMATS[kind], bits & SIGN - 1
+    # Zero and subnormal numbers are read wrongly here, but as too small to matter.
+    significand = magnitude & (1 << 52) - 1 | 1 << 52
+    field = (magnitude >> 52).cast(Type.I32) - (_DOUBLE.bias + form.normal)
+    dropped = shift_count(maximum(-field, 0) + (52 - form.fraction))
+    below_half = (bits.like(1) << dropped) - 1 >> 1
+    kept = (significand + below_half + (significand >> dropped & 1) >> dropped).cast(Type.U32)
+    # The leading one adds one to the exponent field, and a carry from rounding adds another.
+    field = minimum(maximum(field, 0), 2 * form.bias).cast(Type.U32)
+    result = minimum((field << form.fraction) + kept, form.infinity)
+    result = select(magnitude > _DOUBLE.infinity, form.nan, result)
+    result = select(bits >= SIGN, result | form.sign, result).cast(unsigned(kind))
+    return bits.builder.let(ir.Bitcast(result.expr, kind))
 
 
 def convert(value: Value) -> Number:
@@ -183,13 +202,10 @@ def convert(value: Value) -> Number:
     return attrs.evolve(rounded(number), zero=magnitude.eq(0))
 
 
-def cast(x: Number, kind: Type) -> Value:
-    """Converts to any other type, as `ir.Cast` does."""
+def truncate(x: Number, kind: Type) -> Value:
+    """Converts to an integer type or to bool, as `ir.Cast` does."""
     if kind is Type.BOOL:
         return ~x.zero | x.nan
-    if kind.is_float:
-        bits = pack(rounded(x, kind), kind).cast(unsigned(kind))
-        return bits.builder.let(ir.Bitcast(bits.expr, kind))
     magnitude = x.significand << 1 >> shift_count(63 - x.exponent)
     magnitude = select(x.zero | (x.exponent < 0), 0, magnitude)
     return select(x.negative, 0 - magnitude, magnitude).cast(kind)

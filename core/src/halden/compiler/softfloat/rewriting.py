@@ -107,10 +107,14 @@ class _Rewriter:
             return walk.with_operands(expr, [*map(self._expr, operands)])
         floats = [*map(self._float, operands)]
         if isinstance(expr, ir.Compare):
-            return arithmetic.compare(expr.op, *(each.parts for each in floats)).expr
-        if isinstance(expr, ir.Cast):
-            return number.cast(floats[0].parts, expr.type).expr
-        return floats[0].bits.cast(expr.type).expr
+            x, y = floats
+            return arithmetic.compare(expr.op, x.bits, y.bits, x.parts.nan | y.parts.nan).expr
+        (x,) = floats
+        if isinstance(expr, ir.Bitcast):
+            return x.bits.cast(expr.type).expr
+        if expr.type.is_float:
+            return number.narrow(x.bits, expr.type).expr
+        return number.truncate(x.parts, expr.type).expr
 
     def _value(self, expr: ir.Expr) -> Value:
         """A copy, which keeps its value when a variable in `expr` is assigned again."""
