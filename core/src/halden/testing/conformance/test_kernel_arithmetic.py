@@ -123,6 +123,14 @@ def test_sums_that_start_as_python_numbers_take_the_elements_type(device):
     assert (reals[4], counts[2]) == (2**24, -(2**31))
 
 
+def test_a_count_of_bits_compares_with_a_constant(device):
+    def kernel(out):
+        i = hal.global_id(0)
+        out[i] = i.bit_count() >= 1, i.bit_length() < 2
+
+    agrees(kernel, np.zeros((4, 2), "int32"), over=4)
+
+
 @pytest.mark.needs(*random_kernels.FEATURES)
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_a_random_kernel_agrees_with_python(device, seed):

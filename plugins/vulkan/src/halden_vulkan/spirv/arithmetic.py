@@ -93,7 +93,8 @@ class Arithmetic:
             sign = floats.FORMATS[type].sign
             return value ^ sign if op == "neg" else value & sign - 1
         if op in {"popcount", "clz"}:
-            return self._count(op, value, type).to(value.type)
+            # Not extended by its sign, for the reason that `cast` gives.
+            return self._count(op, value, type).to(Type.U32).to(value.type)
         if op == "abs":
             return self.wrap((value < 0).select(-value, value), type) if type.is_signed else value
         return self.wrap(-value if op == "neg" else ~value, type)
