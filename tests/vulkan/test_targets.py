@@ -11,6 +11,7 @@ import halden as hal
 import halden_vulkan
 from halden.compiler import frontend
 from halden.compiler.signature import ArrayType, ScalarType, Signature, Type
+from halden.compiler.softfloat import emulate_float64
 from halden_vulkan import VulkanDriver
 from halden_vulkan.spirv import linkage
 from halden_vulkan.spirv.module import ENUMS
@@ -59,7 +60,11 @@ def test_every_target_gives_a_valid_module(target, require_program, run_command,
 
 
 def test_a_python_float_needs_no_optional_feature_on_the_portable_target():
-    kernel = scale_ir()
+    assert [VulkanDriver().assumes_float64(name) for name in ("portable", EVERYTHING)] == [
+        False,
+        True,
+    ]
+    kernel = emulate_float64(scale_ir())
     needed = VulkanDriver().compile(kernel, "portable").notes["capabilities"]
     assert needed == ["Int64", "PhysicalStorageBufferAddresses", "Shader"]
 

@@ -178,6 +178,13 @@ class KernelInfo:
             position += 1 + kind.ndim + kind.stride_words if isinstance(kind, ArrayType) else 1
         return tuple(starts)
 
+    def without_float64(self) -> KernelInfo:
+        """For code that emulates float64. It is launched, and reports, in the same way."""
+        info = attrs.evolve(self, features=self.features - {Feature.FLOAT64})
+        # A bundle's kernel keeps the id that it was compiled with.
+        object.__setattr__(info, "id", self.id)
+        return info
+
     def spans(self, words: Sequence[Any]) -> Iterator[tuple[int, int, bool]]:
         """The start and end address of each array that a launch touches, and if it writes it."""
         for parameter, first in zip(self.parameters, self.first_words, strict=True):

@@ -15,7 +15,6 @@ from halden.compiler.signature import Type
 from halden.compiler.softfloat import arithmetic, elementary, number
 from halden.compiler.softfloat.builder import FoldingBuilder, truth
 from halden.compiler.softfloat.number import SIGN, Number
-from halden.records import Feature
 
 _OPERATIONS: dict[str, Callable[..., Number]] = {
     "add": arithmetic.add,
@@ -41,8 +40,7 @@ def emulate_float64(kernel: ir.Kernel) -> ir.Kernel:
     """
     rewriter = _Rewriter(kernel)
     body = remove_dead_code(rewriter.block(kernel.body))
-    info = attrs.evolve(kernel.info, features=kernel.info.features - {Feature.FLOAT64})
-    return attrs.evolve(kernel, info=info, body=body)
+    return attrs.evolve(kernel, info=kernel.info.without_float64(), body=body)
 
 
 @attrs.frozen(eq=False)

@@ -19,8 +19,8 @@ from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.registry import Driver
 
 
-def compile_for(device: DeviceState, translation: Translation) -> Binary:
-    """The kernel's code for a device, or an `UnsupportedError`."""
+def compile_for(device: DeviceState, translation: Translation) -> tuple[KernelInfo, Binary]:
+    """The kernel as a device loads it, or an `UnsupportedError`."""
     kernel, use, target = translation.kernel, translation.float64_use, device.info.target
     if use is not None and Feature.FLOAT64 not in device.info.features:
         message = f"the kernel {kernel.info.name!r} needs 'float64', which {device.uri} lacks"
@@ -28,8 +28,9 @@ def compile_for(device: DeviceState, translation: Translation) -> Binary:
         error.frames = use.frames
         raise error
     emulated = emulates_float64(translation, device.driver, target, [device.info])
-    check_fits(device, kernel.info, emulated)
-    return compile_cached(device.driver, kernel, target, emulated)
+    info = kernel.info.without_float64() if emulated else kernel.info
+    check_fits(device, info)
+    return info, compile_cached(device.driver, kernel, target, emulated)
 
 
 def source_for(device: DeviceState, translation: Translation) -> str:
@@ -56,8 +57,8 @@ def _emulate(kernel: ir.Kernel) -> ir.Kernel:
     return emulate_float64(kernel)
 
 
-def check_fits(device: DeviceState, info: KernelInfo, emulated: bool) -> None:
-    for feature in sorted(info.features - {Feature.FLOAT64} if emulated else info.features):
+def check_fits(device: DeviceState, info: KernelInfo) -> None:
+    for feature in sorted(info.features):
         device.require(feature, f"the kernel {info.name!r}")
     limits = device.info.limits
     if info.shared_bytes > limits.shared_memory:

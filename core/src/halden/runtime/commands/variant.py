@@ -243,7 +243,7 @@ def variants_of(function: Any, parameters: Sequence[str], checked: bool) -> Vari
 
     def compile_for(device: DeviceState, signature: Signature) -> Variant:
         translation = frontend.translate(function, signature, checked)
-        binary = compiling.compile_for(device, translation)
-        return Variant(device, translation.kernel.info, binary, translation.assumptions)
+        info, binary = compiling.compile_for(device, translation)
+        return Variant(device, info, binary, translation.assumptions)
 
     return Variants(function.__name__, parameters, compile_for)

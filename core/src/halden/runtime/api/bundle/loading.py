@@ -3,7 +3,8 @@
 import functools
 
 from halden.compiler.signature import ArgumentType, ArrayType, Signature, Type
-from halden.errors import HalError, InvalidExecutableError
+from halden.errors import HalError, InvalidExecutableError, UnsupportedError
+from halden.records import Feature
 from halden.runtime.api.bundle import layout
 from halden.runtime.api.bundle.layout import ExportedKernel, Overload, Target
 from halden.runtime.api.bundle.notation import format_signature
@@ -35,9 +36,16 @@ def _load_variant(
     """What a bundle's kernel does at the first use of a signature, instead of compiling."""
     overload = _best_overload(name, kernel.overloads, given)
     number = _best_target(device, targets)
-    check_fits(device, overload.info, overload.emulates_float64[number])
+    info = overload.info.without_float64() if overload.emulates_float64[number] else overload.info
+    if Feature.FLOAT64 in info.features - device.info.features:
+        raise UnsupportedError(
+            f"the kernel {info.name!r} needs 'float64', which {device.uri} lacks; compile the "
+            f"bundle on this machine with --target {device.driver.name}, and use np.float32 in "
+            "place of any np.float64, whose line a call of the kernel from its source shows"
+        )
+    check_fits(device, info)
     try:
-        return Variant(device, overload.info, overload.modules[number])
+        return Variant(device, info, overload.modules[number])
     except HalError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
