@@ -117,7 +117,7 @@ def test_what_needs_float64_is_refused_with_its_line_and_the_cure(plain, kernel_
         "y[i] = hal.subgroup_add(np.float32(i * a))",
         "y[i] = np.sin(np.float32(i / n))",
         "y[i] = hal.subgroup_shuffle(i * a, 1) - a",
-        "while a % 1 < 0.9: hal.barrier(); a += 0.25; y[i] += 1",
+        "while a % 1 < 0.7: hal.barrier(); a += 0.25; y[i] += 1",
         "y[i] = (i / n) ** a + math.log(i + a)",
     ],
 )
