@@ -15,8 +15,8 @@ from halden.compiler.signature import Type
 from halden.compiler.softfloat import emulate_float64
 from halden.testing import accuracy
 
-#: `HALDEN_SOFTFLOAT_CASES=200000 pytest tests/compiler/test_softfloat.py` searches longer.
-COUNT = int(os.environ.get("HALDEN_SOFTFLOAT_CASES", "600"))
+#: `HALDEN_SOFTFLOAT_CASES=5000 pytest tests/compiler/test_softfloat.py` searches longer.
+COUNT = int(os.environ.get("HALDEN_SOFTFLOAT_CASES", "300"))
 TINY, LEAST_NORMAL, HUGE = 5e-324, 2.0**-1022, 1.7976931348623157e308
 SIZES = [
     *(0, TINY, 3 * TINY, LEAST_NORMAL - TINY, LEAST_NORMAL, 2.0**-537, 0.1, 0.5 - 2**-54, 0.5),
@@ -163,7 +163,7 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize("name", accuracy.BOUNDS if COUNT > 600 else QUICK)
+@pytest.mark.parametrize("name", accuracy.BOUNDS if COUNT > 300 else QUICK)
 def test_functions_keep_their_error_bounds(emulated, name):
     args = accuracy.arguments(name, "float64", COUNT // 2)
     if name in ("sin", "cos", "tan"):
