@@ -5,6 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from halden.compiler import ir
+from halden.records import Frame
 
 
 @attrs.frozen(eq=False)
@@ -21,7 +22,17 @@ class Assumption:
     value: Any = None
 
 
+@attrs.frozen
+class Float64Use:
+    """A place where a kernel needs float64 itself, beyond the Python floats of every device."""
+
+    fault: str
+    cure: str
+    frames: tuple[Frame, ...]
+
+
 @attrs.frozen(eq=False)
 class Translation:
     kernel: ir.Kernel
     assumptions: tuple[Assumption, ...]
+    float64_use: Float64Use | None = None
