@@ -209,20 +209,25 @@ def test_an_interrupt_never_leaves_a_guarded_lock_held(run_child, kind):
         import signal, threading
         from halden.backend import guard_lock
 
-        lock = guard_lock(threading.{kind}())
+        plain, kept = threading.{kind}(), []
+        lock = guard_lock(plain)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
 
         def take():
             with lock:
-                pass
+                assert "unlocked" not in repr(plain)
+                for again in (False, False, False):
+                    if again:
+                        take()
 
         for _ in range(500):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-4)
                 while True:
                     take()
-            except KeyboardInterrupt:
-                assert "unlocked" in lock.__exit__.__self__.__repr__()
+            except KeyboardInterrupt as error:
+                kept.append(error)
+                assert "unlocked" in repr(plain)
     """
     run_child(source)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from halden import backend
 from halden.records import DeviceInfo, Export, Feature, Limits, MemoryKind, MemoryStats, Priority
-from halden.runtime.api import command_buffer
+from halden.runtime.api import command_buffer as command_buffers
 from halden.runtime.api import queue as queues
 from halden.runtime.api.array import Buffer
 from halden.runtime.api.bundle import layout as bundle_layout
@@ -131,9 +131,9 @@ class Device(opening.DeviceHandle):
             )
         return queues.Queue(streams_of[self._state].wrapping_queue(handle))
 
-    def command_buffer(self) -> command_buffer.CommandBuffer:
+    def command_buffer(self) -> command_buffers.CommandBuffer:
         """An empty command buffer, ready to record."""
-        return command_buffer.CommandBuffer(self._state)
+        return command_buffers.CommandBuffer(self._state)
 
     def load(
         self, binary: str | os.PathLike[str] | bytes, exports: Sequence[Export] | None = None

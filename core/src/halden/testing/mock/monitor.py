@@ -9,10 +9,10 @@ from typing import NoReturn
 
 import attrs
 
-from halden.backend import DeviceLostError
+from halden.backend import DeviceLostError, guard_lock
 
 # The core has one scheduler lock, so serialised calls may not overlap even across devices.
-_serialised = threading.Lock()
+_serialised = guard_lock(threading.Lock())
 
 
 @attrs.frozen
