@@ -29,13 +29,15 @@ UFUNCS = {
     "neg": np.negative, "not": np.invert, "abs": np.abs,
     "sqrt": np.sqrt, "floor": np.floor, "rint": np.rint,
 }  # fmt: skip
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Lanes:
     """Runs expanded IR over whole arrays.
 
     "fused" joins every sum with a product that feeds it. "loose" moves each inexact quotient and
-    root to a neighbouring float, as a Vulkan device may.
+    root to a neighbouring float, as a Vulkan device may. "flushing" turns subnormal operands and
+    results into zeros. "partly flushing" spares comparisons, which a compiler may do on the bits.
     """
 
     def __init__(self, arithmetic):
@@ -71,6 +73,10 @@ class Lanes:
         return self.apply(expr.op, left, right)
 
     def apply(self, op, *operands):
+        spared = self.arithmetic == "partly flushing" and op in COMPARISONS
+        if self.arithmetic.endswith("flushing") and operands[0].dtype.kind == "f" and not spared:
+            result = UFUNCS[op](*map(accuracy.flushed, operands))
+            return result if op in COMPARISONS else accuracy.flushed(result)
         result = UFUNCS[op](*operands)
         if self.arithmetic == "loose" and op in ("div", "sqrt"):
             towards = self.random.choice([0, np.inf], len(result)).astype(result.dtype) * result
@@ -176,6 +182,19 @@ def test_errors_stay_within_the_documented_bounds(name, dtype):
     own, anywhere = documented_bounds()[name][column::2]
     for arithmetic, bound in [("plain", own), ("fused", own), ("loose", anywhere)]:
         assert_within(bound, name, args, compute(name, args, arithmetic), true, rest)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", NAMES)
+def test_flushing_loses_only_subnormal_arguments_and_results(name, dtype):
+    drawn = accuracy.arguments(name, dtype, 300), accuracy.tiny_arguments(name, dtype, 600)
+    args = list(map(np.concatenate, zip(*drawn, strict=True)))
+    bound = documented_bounds()[name][DTYPES.index(dtype)] + 0.5 * (dtype == "float64")
+    for arithmetic in ("plain", "flushing", "partly flushing"):
+        found = compute(name, args, arithmetic)
+        errors = accuracy.device_errors(name, args, found, flushes=arithmetic != "plain")
+        worst = errors.argmax()
+        assert errors[worst] <= bound, (arithmetic, [arg[worst] for arg in args], found[worst])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -72,6 +72,9 @@ class DeviceInfo:
     features: frozenset[Feature]
     #: DLPack's device type and id for device memory, if other libraries can address it.
     dlpack: tuple[int, int] | None = None
+    #: Which of "float32" and "float64" may lose their subnormal numbers: an operation may read
+    #: such an operand, or give such a result, as a zero of the same sign. Other types keep them.
+    flushes_subnormals: tuple[str, ...] = ()
 
     @property
     def uri(self) -> str:

@@ -104,6 +104,10 @@ def _device_details(device: DeviceInfo) -> Iterator[str]:
             text = " x ".join(f"{extent:,}" for extent in value)
         yield from _field("  " + name.replace("_", " "), text)
     yield from _field("  features", ", ".join(sorted(device.features)) or "none")
+    if device.flushes_subnormals:
+        yield from _field(
+            "  subnormals", f"may be flushed in {', '.join(device.flushes_subnormals)}"
+        )
 
 
 def _field(label: str, text: str) -> Iterator[str]:

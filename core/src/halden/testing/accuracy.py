@@ -79,6 +79,70 @@ def arguments(name: str, dtype: DTypeLike, count: int, seed: int = 0) -> list[Fl
         return [np.concatenate([special[:, n], x.astype(dtype)]) for n, x in enumerate(drawn)]
 
 
+def tiny_arguments(name: str, dtype: DTypeLike, count: int, seed: int = 0) -> list[Floats]:
+    """Subnormal numbers, and normal ones whose rounding errors are subnormal.
+
+    Of two arguments, one or both are tiny.
+    """
+    random = np.random.default_rng(seed)
+    limits = np.finfo(np.dtype(dtype).name)
+
+    def spread(smallest: float, largest: float) -> Any:
+        return np.exp2(random.uniform(smallest, largest, count)) * random.choice([-1, 1], count)
+
+    def tiny() -> Any:
+        reach = random.choice([3, limits.nmant], count)
+        return spread(limits.minexp - reach, limits.minexp + reach)
+
+    if name not in BINARY:
+        return [tiny().astype(dtype)]
+    other = np.arange(count) % 3
+    return [np.where(other == n, spread(-4, 1), tiny()).astype(dtype) for n in range(2)]
+
+
+def flushed(values: Floats) -> Floats:
+    """With a zero of the same sign for each subnormal number."""
+    subnormal = abs(values) < np.finfo(values.dtype).smallest_normal
+    return np.where(subnormal, np.copysign(np.zeros_like(values), values), values)
+
+
+def readings(args: list[Floats], flushes: bool) -> list[list[Floats]]:
+    """Each way in which a device may read the arguments. One that flushes decides for each."""
+    choices = [(arg, flushed(arg)) if flushes else (arg,) for arg in args]
+    return [list(reading) for reading in itertools.product(*choices)]
+
+
+def is_among(found: Floats, allowed: list[Floats], flushes: bool) -> NDArray[np.bool_]:
+    """Where `found` is exactly one of `allowed`, or with `flushes` the zero that stands for it."""
+    if flushes:
+        # What is rounded up to the least normal number may have been flushed before that.
+        least_normal = np.finfo(found.dtype).smallest_normal
+        zeros = [np.where(abs(each) <= least_normal, np.copysign(0, each), each) for each in allowed]
+        allowed = [*allowed, *zeros]
+    same = (found == allowed) & (np.signbit(found) == np.signbit(allowed))
+    among: NDArray[np.bool_] = (same | np.isnan(found) & np.isnan(allowed)).any(axis=0)
+    return among
+
+
+def device_errors(name: str, args: list[Floats], found: Floats, flushes: bool) -> Floats:
+    """The errors of a device's results, measured from the C library's.
+
+    If the device flushes subnormal numbers, the most favourable reading of the arguments counts,
+    and a zero stands for any subnormal number of its sign.
+    """
+    least_normal = float(np.finfo(found.dtype).smallest_normal)
+    candidates = []
+    for reading in readings(args, flushes):
+        true = c_library(name, reading)
+        candidates.append(errors(name, reading, found, true))
+        if flushes:
+            nearest = np.copysign(np.minimum(abs(true), least_normal), found).astype(found.dtype)
+            lost = (found == 0) & ~np.isnan(true)
+            candidates.append(errors(name, reading, np.where(lost, nearest, found), true))
+    least: Floats = np.min(candidates, axis=0)
+    return least
+
+
 def c_library(name: str, args: list[Floats]) -> Floats:
     """The host C library's values, within a little over half a unit of float64."""
     function = c_function(name, len(args), Type(args[0].dtype.name))

@@ -2,8 +2,9 @@
 
 The code is made to vectorise: it touches no memory, and branches only around rare, costly work.
 It is made to be portable too. Float32 functions use no float64, sums may fuse with products or
-not, and division and square root may be a few units in the last place off. It does rely on sums
-being evaluated as written, so a backend must not let its compiler reassociate.
+not, and division and square root may be a few units in the last place off. Subnormal numbers
+may be flushed to zero. It does rely on sums being evaluated as written, so a backend must not let
+its compiler reassociate.
 """
 
 from collections.abc import Callable

@@ -67,16 +67,22 @@ def decompose(x: Value, low: float) -> tuple[Value, Value]:
     """
     b = x.builder
     subnormal = x < 2.0 ** (1 - b.bias)
-    bits = select(subnormal, x * 2.0**b.precision, x).bits()
+    # This scales a subnormal number without computing with one, which a device may read as zero.
+    scaled = (x.bits() | b.bias << b.fraction_bits).as_float() - 1
+    bits = select(subnormal, scaled, x).bits()
     exponent = (bits - int(b.float.dtype.type(low).view(b.int.dtype))) >> b.fraction_bits
     significand = (bits - (exponent << b.fraction_bits)).as_float()
-    return significand, exponent - select(subnormal, b.precision, 0)
+    return significand, exponent - select(subnormal, b.bias - 1, 0)
 
 
 def nextafter(x: Value, y: Value) -> Value:
-    step = select((x < y) ^ (x < 0), 1, -1)
-    moved = select(x.eq(0), sign_bit(y) | 1, x.bits() + step).as_float()
-    return select(x.ne(x), x, select(x.eq(y) | y.ne(y), y, moved))
+    """It compares bits, since a device that flushes subnormal numbers finds them all equal."""
+    start, goal = x.bits(), y.bits()
+    step = select(((start ^ goal) >= 0) & (goal > start), 1, -1)
+    zero = start.eq(sign_bit(x))
+    moved = select(zero, sign_bit(y) | 1, start + step).as_float()
+    arrived = start.eq(goal) | zero & goal.eq(sign_bit(y))
+    return select(x.ne(x), x, select(arrived | y.ne(y), y, moved))
 
 
 def fmod(x: Value, y: Value) -> Value:

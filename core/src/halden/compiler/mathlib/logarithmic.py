@@ -27,7 +27,7 @@ def _curve(f: Value) -> Value:
 
 
 def _with_edges(x: Value, result: Value) -> Value:
-    edge = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+    edge = select(x < 0, math.nan, select(x < 1, -math.inf, x))
     return select((x > 0) & (x < math.inf), result, edge)
 
 

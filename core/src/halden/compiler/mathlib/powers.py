@@ -52,7 +52,7 @@ def cbrt(x: Value) -> Value:
     h = ((cube - square_high * guess) - (square - square_high) * guess) / cube
     root = guess + guess * h * (1 / 3 + h * (2 / 9 + h * (14 / 81)))
     result = flip_sign(root * power_of_two(to_integer(thirds)), sign_bit(x))
-    return select((size > 0) & (size < math.inf), result, x)
+    return select((size.bits() > 0) & (size < math.inf), result, x)
 
 
 def hypot(x: Value, y: Value) -> Value:

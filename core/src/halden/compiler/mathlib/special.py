@@ -28,7 +28,10 @@ def _scaled_erfc(x: Value) -> Value:
 def erf(x: Value) -> Value:
     size = at_most(abs(x), 6)
     far = 1.0 - _scaled_erfc(size) * exp(-size * size)
-    return flip_sign(select(size < 1, _erf_near_zero(size), far), sign_bit(x))
+    # For the least numbers the second term is subnormal, and a device may drop it.
+    least = size < 2.0 ** (4 - x.builder.bias)
+    near = select(least, size * (2 / math.sqrt(math.pi)), _erf_near_zero(size))
+    return flip_sign(select(size < 1, near, far), sign_bit(x))
 
 
 def erfc(x: Value) -> Value:
@@ -50,7 +53,9 @@ def _log_gamma_above(x: Value) -> Pair:
     # For a small x = n + t, gamma(x) is gamma(2 + t) times or over a product of a few factors.
     n = x.apply("rint")
     t = x - n
-    product = Pair.select(n < 1, exact_sum(x, one) * x, Pair(select(n < 2, x, one), zero))
+    # The halves of a tiny x are subnormal, so a device may drop them, and 1 + x does not count.
+    two_factors = (n < 1) & (abs(x) > 2.0 ** (2 * b.precision - b.bias))
+    product = Pair.select(two_factors, exact_sum(x, one) * x, Pair(select(n < 2, x, one), zero))
     product = Pair.select(x < 0, -product, product).variable()
     factor = (x - 1).variable()
     with b.loop() as leave_if:
@@ -91,6 +96,6 @@ def lgamma(x: Value) -> Value:
 def tgamma(x: Value) -> Value:
     whole = x.apply("floor")
     size = exp_of_pair(_log_gamma(x))
-    result = select((x < 0) & is_odd(whole), -size, size)
+    result = select((x < 0) & (is_odd(whole) | (x > -1)), -size, size)
     at_pole = select(x.eq(0), copysign(x.like(math.inf), x), math.nan)
     return select((x <= 0) & whole.eq(x), at_pole, select(x < math.inf, result, x))

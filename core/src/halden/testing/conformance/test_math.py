@@ -1,4 +1,7 @@
-"""Every math function keeps its documented error bound, and C's special values."""
+"""Every math function keeps its documented error bound, and C's special values.
+
+Subnormal numbers count like any others, except in a type for which the device says it flushes them.
+"""
 
 import math
 
@@ -8,7 +11,7 @@ import pytest
 import halden as hal
 from halden.testing import accuracy
 
-CASES = 700
+CASES, TINY_CASES = 700, 200
 
 
 @hal.kernel
@@ -70,28 +73,78 @@ FAMILIES = {
     "powers": (powers, "pow cbrt hypot fmod copysign nextafter"),
     "special_functions": (special_functions, "erf erfc tgamma lgamma"),
 }
-FLOAT64 = pytest.mark.needs(hal.Feature.FLOAT64)
+DTYPES = ["float32", pytest.param("float64", marks=pytest.mark.needs(hal.Feature.FLOAT64))]
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=FLOAT64)])
+def cases_of(name, dtype):
+    drawn = accuracy.arguments(name, dtype, CASES), accuracy.tiny_arguments(name, dtype, TINY_CASES)
+    return [np.concatenate([spread[:CASES], tiny]) for spread, tiny in zip(*drawn, strict=True)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_functions_keep_their_error_bounds(device, family, dtype):
     kernel, names = FAMILIES[family][0], FAMILIES[family][1].split()
-    cases = [[arg[:CASES] for arg in accuracy.arguments(name, dtype, CASES)] for name in names]
+    cases = [cases_of(name, dtype) for name in names]
     x, y = (hal.array(np.stack([args[n] for args in cases])) for n in (0, -1))
     out = hal.empty(x.shape, dtype)
-    kernel(out, x, y, over=CASES)
+    kernel(out, x, y, over=CASES + TINY_CASES)
 
     faults = []
     for name, args, found in zip(names, cases, out.numpy(), strict=True):
-        true = accuracy.c_library(name, args)
-        errors = accuracy.errors(name, args, found, true)
+        errors = accuracy.device_errors(name, args, found, dtype in device.info.flushes_subnormals)
         bound = accuracy.BOUNDS[name][dtype == "float64"]
         if dtype == "float64":
             # The reference is itself rounded to float64.
             errors -= 0.5
         if errors.max() > bound:
-            worst = errors.argmax()
+            worst, true = errors.argmax(), accuracy.c_library(name, args)
             call = f"{name}({', '.join(str(arg[worst]) for arg in args)})"
             faults.append(f"{call} is {found[worst]!s}, not {true[worst]}: over {bound} ULP")
     assert not faults, "\n".join(faults)
+
+
+@hal.kernel
+def basic_operations(out, left, right):
+    i = hal.global_id(0)
+    x, y = left[i], right[i]
+    out[0, i] = x + y
+    out[1, i] = x - y
+    out[2, i] = x * y
+    out[3, i] = x / y
+    out[4, i] = np.sqrt(x)
+    out[5, i] = np.floor(x)
+    out[6, i] = x < y
+    out[7, i] = x == y
+
+
+BASIC_OPERATIONS = {
+    "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide,
+    "sqrt": lambda x, y: np.sqrt(x), "floor": lambda x, y: np.floor(x),
+    "<": np.less, "==": np.equal,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float16", marks=pytest.mark.needs(hal.Feature.FLOAT16)), *DTYPES]
+)
+def test_subnormal_numbers_are_kept_unless_the_device_says_otherwise(device, dtype):
+    args = accuracy.tiny_arguments("hypot", dtype, TINY_CASES)
+    out = hal.empty((len(BASIC_OPERATIONS), TINY_CASES), dtype)
+    basic_operations(out, *map(hal.array, args), over=TINY_CASES)
+
+    flushes = dtype in device.info.flushes_subnormals
+    for (name, operation), found in zip(BASIC_OPERATIONS.items(), out.numpy(), strict=True):
+        with np.errstate(all="ignore"):
+            allowed = [operation(*each).astype(dtype) for each in accuracy.readings(args, flushes)]
+        right = accuracy.is_among(found, allowed, flushes)
+        if name in ("/", "sqrt"):
+            # A backend may be a few units off in these two.
+            right |= np.isclose(found, allowed, *tolerances(dtype)).any(axis=0)
+        x, y, result, true = (each[right.argmin()] for each in (*args, found, allowed[0]))
+        assert right.all(), f"{name} of {x!s} and {y!s} is {result!s}, not {true!s}"
+
+
+def tolerances(dtype):
+    limits = np.finfo(dtype)
+    return 3 * limits.eps, limits.smallest_subnormal
