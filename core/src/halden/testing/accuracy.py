@@ -117,7 +117,9 @@ def is_among(found: Floats, allowed: list[Floats], flushes: bool) -> NDArray[np.
     if flushes:
         # What is rounded up to the least normal number may have been flushed before that.
         least_normal = np.finfo(found.dtype).smallest_normal
-        zeros = [np.where(abs(each) <= least_normal, np.copysign(0, each), each) for each in allowed]
+        zeros = [
+            np.where(abs(each) <= least_normal, np.copysign(0, each), each) for each in allowed
+        ]
         allowed = [*allowed, *zeros]
     same = (found == allowed) & (np.signbit(found) == np.signbit(allowed))
     among: NDArray[np.bool_] = (same | np.isnan(found) & np.isnan(allowed)).any(axis=0)

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from halden.backend import DeviceInfo, DriverUnavailableError, Feature, Limits
 from halden_vulkan import declarations as vk
 from halden_vulkan.api import Commands, chain, listed
+from halden_vulkan.settings import TargetSetting
+from halden_vulkan.subgroup_size import SubgroupSizes
 from halden_vulkan.target import Target
 
 VULKAN_1_2 = 1 << 22 | 2 << 12
@@ -39,6 +41,7 @@ _CAPABILITIES = {
     "vulkanMemoryModel": ("VulkanMemoryModel",),
     "vulkanMemoryModelDeviceScope": ("VulkanMemoryModelDeviceScope",),
     "subgroupSizeControl": (),
+    "computeFullSubgroups": (),
     "maintenance4": (),
     "shaderZeroInitializeWorkgroupMemory": (),
     "shaderIntegerDotProduct": (
@@ -78,7 +81,17 @@ _FLOAT_CONTROLS = {
     "RoundingModeRTZ": "shaderRoundingModeRTZFloat",
 }
 _ATOMIC_FLOAT = "VK_EXT_shader_atomic_float"
+_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 MEMORY_BUDGET = "VK_EXT_memory_budget"
+#: Enabled wherever they are offered. Vulkan demands that of the last, which MoltenVK has.
+_EXTENSIONS = (
+    _ATOMIC_FLOAT,
+    _SIZE_CONTROL,
+    MEMORY_BUDGET,
+    "VK_KHR_shader_non_semantic_info",
+    "VK_KHR_portability_subset",
+)
+_APPLE_VENDOR_ID = 0x106B
 
 
 def version_text(version: int) -> str:
@@ -88,14 +101,19 @@ def version_text(version: int) -> str:
 class Adapter:
     """A VkPhysicalDevice. Unless `lacks` is empty, only `name` and `kind` may be read."""
 
-    def __init__(self, api: Commands, handle: int, highest_version: int) -> None:
+    def __init__(
+        self, api: Commands, handle: int, highest_version: int, setting: TargetSetting
+    ) -> None:
         self.api = api
         self.handle = handle
+        self._chosen_target = setting.target
+        self._hidden = setting.hidden
         self.properties = vk.PhysicalDeviceProperties()
         api.vkGetPhysicalDeviceProperties(handle, self.properties)
         self.name: str = self.properties.deviceName.decode(errors="replace")
         self.kind = _kind(self.properties.deviceType)
         self.limits = self.properties.limits
+        self._hidden.edit(self.limits)
         self.version: int = min(self.properties.apiVersion, highest_version)
         if self.version < VULKAN_1_2:
             self.lacks = [f"Vulkan 1.2 (it has {version_text(self.version)})"]
@@ -105,8 +123,12 @@ class Adapter:
             vk.ExtensionProperties, api.vkEnumerateDeviceExtensionProperties, handle, None
         )
         names = {each.extensionName.decode() for each in offered}
-        wanted = (_ATOMIC_FLOAT, MEMORY_BUDGET, "VK_KHR_shader_non_semantic_info")
-        self.extensions = [name for name in (*wanted, "VK_KHR_portability_subset") if name in names]
+        if self.version >= VULKAN_1_3:
+            # It is part of that version, and its structures may not go beside the version's own.
+            names.discard(_SIZE_CONTROL)
+        self.extensions = [
+            name for name in _EXTENSIONS if name in names and not self._hidden.covers(name)
+        ]
         self._query_features()
         self._query_properties()
         self.memory = vk.PhysicalDeviceMemoryProperties()
@@ -126,8 +148,11 @@ class Adapter:
             extended.append(vk.PhysicalDeviceVulkan13Features())
         if _ATOMIC_FLOAT in self.extensions:
             extended.append(vk.PhysicalDeviceShaderAtomicFloatFeaturesEXT())
+        if _SIZE_CONTROL in self.extensions:
+            extended.append(vk.PhysicalDeviceSubgroupSizeControlFeatures())
         self.feature_chain = chain(vk.PhysicalDeviceFeatures2(), *extended)
         self.api.vkGetPhysicalDeviceFeatures2(self.handle, self.feature_chain)
+        self._hidden.edit(self.feature_chain.features, *extended)
         self.features: set[str] = set()
         for structure in (self.feature_chain.features, *extended):
             for name, *_ in structure._fields_:
@@ -140,15 +165,45 @@ class Adapter:
         self._v11 = vk.PhysicalDeviceVulkan11Properties()
         self._v12 = vk.PhysicalDeviceVulkan12Properties()
         self._v13 = vk.PhysicalDeviceVulkan13Properties()
-        extended = [self._v11, self._v12] + [self._v13] * (self.version >= VULKAN_1_3)
+        extended: list[vk.Tagged] = [self._v11, self._v12]
+        # These two name their members about subgroups alike.
+        sizes: vk.Tagged = self._v13
+        if _SIZE_CONTROL in self.extensions:
+            sizes = vk.PhysicalDeviceSubgroupSizeControlProperties()
+        if _SIZE_CONTROL in self.extensions or self.version >= VULKAN_1_3:
+            extended.append(sizes)
         query = chain(vk.PhysicalDeviceProperties2(), *extended)
         self.api.vkGetPhysicalDeviceProperties2(self.handle, query)
+        if self._is_nvidia:
+            # NVIDIA's driver honours this mode at every width, but reports only float16.
+            for width in (16, 32, 64):
+                setattr(self._v12, f"shaderDenormPreserveFloat{width}", 1)
+        self._hidden.edit(*extended)
+        self.subgroups = self._subgroup_sizes(sizes)
+
+    def _subgroup_sizes(self, sizes: vk.Tagged) -> SubgroupSizes:
+        """A driver that reports no range of sizes is taken to have only one."""
+        default = self._v11.subgroupSize
+        least, most = sizes.minSubgroupSize or default, sizes.maxSubgroupSize or default
+        can_require = (
+            "subgroupSizeControl" in self.features
+            and sizes.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
+        )
+        return SubgroupSizes(
+            default=default,
+            least=least,
+            # Apple's GPUs are always 32 wide. MoltenVK cannot ask Metal, and guesses a least of 4.
+            varies=least != most and self.properties.vendorID != _APPLE_VENDOR_ID,
+            max_required=sizes.maxComputeWorkgroupSubgroups if can_require else 0,
+            can_require_full="computeFullSubgroups" in self.features,
+        )
 
     def _choose_queue_family(self) -> None:
         """Prefers a family without graphics, where long kernels do not stall the display."""
         families = listed(
             vk.QueueFamilyProperties, self.api.vkGetPhysicalDeviceQueueFamilyProperties, self.handle
         )
+        self._hidden.edit(*families)
         candidates = [
             (family.timestampValidBits == 0, family.queueFlags & vk.QUEUE_GRAPHICS_BIT, index)
             for index, family in enumerate(families)
@@ -168,19 +223,12 @@ class Adapter:
     def is_lavapipe(self) -> bool:
         return bool(self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE)
 
-    @property
-    def subgroup_size(self) -> int:
-        return int(self._v11.subgroupSize)
-
-    def can_fix_subgroup_size(self, group_items: int) -> bool:
-        return bool(
-            "subgroupSizeControl" in self.features
-            and self._v13.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
-            and group_items <= self.subgroup_size * self._v13.maxComputeWorkgroupSubgroups
-        )
-
     def _has_control(self, control: str, width: int) -> bool:
         return bool(getattr(self._v12, f"{_FLOAT_CONTROLS[control]}{width}"))
+
+    @property
+    def _float_widths(self) -> list[int]:
+        return [n for n in (16, 32, 64) if n == 32 or f"shaderFloat{n}" in self.features]
 
     def float_controls(self) -> list[tuple[str, int]]:
         """The execution modes, each with a float width, that bring the device closest to IEEE."""
@@ -189,17 +237,24 @@ class Adapter:
             "DenormPreserve": self._v12.denormBehaviorIndependence,
             "RoundingModeRTE": self._v12.roundingModeIndependence,
         }
+        usable = self._float_widths
         controls: list[tuple[str, int]] = []
         for control, independence in wanted.items():
-            widths = [width for width in (16, 32, 64) if self._has_control(control, width)]
-            if control == "DenormPreserve" and self._is_nvidia:
-                # NVIDIA's driver honours this mode at every width, but reports only float16.
-                widths = [16, 32, 64]
-            if len(widths) < 3 and independence != vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL:
+            widths = [width for width in usable if self._has_control(control, width)]
+            if widths != usable and independence != vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL:
                 alone = independence == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY
                 widths = [32] if alone and 32 in widths else []
             controls += [(control, width) for width in widths]
         return controls
+
+    def _flushed_types(self) -> tuple[str, ...]:
+        """Never float16: without the control, integer arithmetic converts it to float32."""
+        controls = self.float_controls()
+        return tuple(
+            f"float{width}"
+            for width in self._float_widths
+            if width > 16 and ("DenormPreserve", width) not in controls
+        )
 
     @property
     def _is_nvidia(self) -> bool:
@@ -238,11 +293,10 @@ class Adapter:
         )
 
     def _target_name(self) -> str:
-        own = self.target()
-        chosen = os.environ.get("HALDEN_VULKAN_TARGET")
+        own, chosen = self.target(), self._chosen_target
         if chosen and not own.rank(chosen):
             raise DriverUnavailableError(
-                f"HALDEN_VULKAN_TARGET is {chosen!r}, which {self.name} cannot run; "
+                f"HALDEN_VULKAN_TARGET asks for {chosen!r}, which {self.name} cannot run; "
                 f"unset it, or keep to the abilities in {own.name!r}"
             )
         return chosen or own.name
@@ -276,7 +330,7 @@ class Adapter:
             Feature.GROUPS: True,
             Feature.SUBGROUPS: self.capabilities() >= _KERNEL_SUBGROUP_CAPABILITIES
             and "shaderSubgroupExtendedTypes" in self.features
-            and self.subgroup_size <= 64,
+            and self.subgroups.usable,
             Feature.ATOMICS64: self.features
             >= {"shaderBufferInt64Atomics", "shaderSharedInt64Atomics"},
             Feature.TIMERS: self.timestamp_bits > 0,
@@ -299,12 +353,13 @@ class Adapter:
                 max_grid=_triple(limits.maxComputeWorkGroupCount),
                 # Reporting a failure from a group takes a little.
                 shared_memory=limits.maxComputeSharedMemorySize - 16,
-                subgroup_size=self.subgroup_size,
+                subgroup_size=self.subgroups.size,
                 compute_units=self._compute_units(),
                 max_binding=limits.maxStorageBufferRange,
                 binding_alignment=limits.minStorageBufferOffsetAlignment,
             ),
             features=frozenset(feature for feature, has in present.items() if has),
+            flushes_subnormals=self._flushed_types(),
         )
 
     def _compute_units(self) -> int:

@@ -45,6 +45,7 @@ ERROR_DEVICE_LOST = -4
 ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
 ERROR_TOO_MANY_OBJECTS = -10
+INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1
 MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT = 2
 MEMORY_HEAP_DEVICE_LOCAL_BIT = 1
 MEMORY_PROPERTY_DEVICE_LOCAL_BIT = 1
@@ -54,6 +55,7 @@ MEMORY_PROPERTY_HOST_VISIBLE_BIT = 2
 PHYSICAL_DEVICE_TYPE_CPU = 4
 PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2
 PIPELINE_BIND_POINT_COMPUTE = 1
+PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT = 2
 PIPELINE_STAGE_ALL_COMMANDS_BIT = 65536
 PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT = 8192
 PIPELINE_STAGE_COMPUTE_SHADER_BIT = 2048
@@ -730,6 +732,30 @@ class PhysicalDeviceShaderSMBuiltinsPropertiesNV(Tagged):
     )
 
 
+class PhysicalDeviceSubgroupSizeControlFeatures(Tagged):
+    __slots__ = ()
+    tag = 1000225002
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("subgroupSizeControl", c.c_uint32),
+        ("computeFullSubgroups", c.c_uint32),
+    )
+
+
+class PhysicalDeviceSubgroupSizeControlProperties(Tagged):
+    __slots__ = ()
+    tag = 1000225000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("minSubgroupSize", c.c_uint32),
+        ("maxSubgroupSize", c.c_uint32),
+        ("maxComputeWorkgroupSubgroups", c.c_uint32),
+        ("requiredSubgroupSizeStages", c.c_uint32),
+    )
+
+
 class PhysicalDeviceVulkan11Features(Tagged):
     __slots__ = ()
     tag = 49
@@ -1330,6 +1356,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "vkEnumerateDeviceExtensionProperties": (
         c.c_int32,
         c.c_void_p,
+        c.c_char_p,
+        c.POINTER(c.c_uint32),
+        c.POINTER(ExtensionProperties),
+    ),
+    "vkEnumerateInstanceExtensionProperties": (
+        c.c_int32,
         c.c_char_p,
         c.POINTER(c.c_uint32),
         c.POINTER(ExtensionProperties),

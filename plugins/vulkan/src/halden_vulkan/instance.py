@@ -1,28 +1,37 @@
-"""Opens the Vulkan loader and finds the usable devices."""
+"""Creates the VkInstance and finds the usable devices."""
 
 import ctypes
 
 from halden.backend import DriverUnavailableError, HalError
-from halden.backend.loader import load_library
 from halden_vulkan import declarations as vk
 from halden_vulkan.adapter import VULKAN_1_2, VULKAN_1_3, Adapter, version_text
-from halden_vulkan.api import Commands, listed
+from halden_vulkan.api import Commands, array, listed
+from halden_vulkan.loader import Provider, providers
+from halden_vulkan.settings import TargetSetting
 
-_LOADER_NAMES = ("libvulkan.so.1", "libvulkan.1.dylib", "vulkan-1.dll")
-_LOADER_CURE = "install libvulkan1 (Debian, Ubuntu) or vulkan-loader (Fedora)"
-_DRIVER_CURE = (
-    "install your GPU vendor's driver, or mesa-vulkan-drivers for AMD and Intel GPUs and for "
-    "lavapipe, which needs no GPU"
-)
 _KIND_ORDER = ("discrete", "integrated", "software")
+_PORTABILITY = b"VK_KHR_portability_enumeration"
 
 
 class Instance:
     """The process's VkInstance. `adapters` lists hardware first, and is never empty."""
 
     def __init__(self) -> None:
-        loader = load_library("the Vulkan loader", _LOADER_NAMES, cure=_LOADER_CURE)
-        look_up = loader.function(
+        setting = TargetSetting.read()
+        reasons = []
+        for provider in providers():
+            try:
+                self._connect(provider, setting)
+                return
+            except DriverUnavailableError as error:
+                reasons.append(str(error))
+        # The providers of one system share their cure, so only the last one gives it.
+        earlier = [reason.removesuffix(f"; {provider.cure}") for reason in reasons[:-1]]
+        raise DriverUnavailableError("; ".join([*earlier, reasons[-1]]))
+
+    def _connect(self, provider: Provider, setting: TargetSetting) -> None:
+        library = provider.load()
+        look_up = library.function(
             "vkGetInstanceProcAddr",
             result=ctypes.c_void_p,
             arguments=(ctypes.c_void_p, ctypes.c_char_p),
@@ -33,35 +42,47 @@ class Instance:
             entry.vkEnumerateInstanceVersion(version)
         if version.value < VULKAN_1_2:
             raise DriverUnavailableError(
-                f"the Vulkan loader at {loader.path} is version {version_text(version.value)} "
-                f"and halden needs 1.2; {_LOADER_CURE} in a newer version"
+                f"{provider.title} at {library.path} is version {version_text(version.value)} "
+                f"and halden needs 1.2 or newer; {provider.cure}"
             )
 
-        highest = min(version.value, VULKAN_1_3)
-        application = vk.ApplicationInfo(pEngineName=b"halden", apiVersion=highest)
+        highest = VULKAN_1_2 if "vulkan13" in setting.hidden.names else VULKAN_1_3
+        highest = min(version.value, highest)
         handle = ctypes.c_void_p()
         api = Commands(look_up, handle)
         try:
-            info = vk.InstanceCreateInfo(pApplicationInfo=ctypes.pointer(application))
-            entry.vkCreateInstance(info, None, handle)
+            entry.vkCreateInstance(_instance_info(entry, highest), None, handle)
             found = listed(ctypes.c_void_p, api.vkEnumeratePhysicalDevices, handle)
-            self.adapters = _usable([Adapter(api, each, highest) for each in found])
+            adapters = [Adapter(api, each, highest, setting) for each in found]
+            self.adapters = _usable(adapters, provider)
         except HalError as error:
             if handle:
                 api.vkDestroyInstance(handle, None)
             if isinstance(error, DriverUnavailableError):
                 raise
-            reason = f"the Vulkan loader found no working driver ({error})"
-            raise DriverUnavailableError(f"{reason}; {_DRIVER_CURE}") from None
+            reason = f"{provider.title} found no working driver ({error})"
+            raise DriverUnavailableError(f"{reason}; {provider.driver_cure}") from None
 
-        self.libraries = {"Vulkan loader": f"{version_text(version.value)} ({loader.path})"}
+        self.libraries = {provider.label: f"{version_text(version.value)} ({library.path})"}
         self.libraries.update(adapter.driver for adapter in self.adapters)
 
 
-def _usable(adapters: list[Adapter]) -> list[Adapter]:
+def _instance_info(entry: Commands, version: int) -> vk.InstanceCreateInfo:
+    application = vk.ApplicationInfo(pEngineName=b"halden", apiVersion=version)
+    info = vk.InstanceCreateInfo(pApplicationInfo=ctypes.pointer(application))
+    offered = listed(vk.ExtensionProperties, entry.vkEnumerateInstanceExtensionProperties, None)
+    # The loader hides drivers such as MoltenVK unless it gets both the extension and the flag.
+    if any(each.extensionName == _PORTABILITY for each in offered):
+        info.flags = vk.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
+        info.enabledExtensionCount = 1
+        info.ppEnabledExtensionNames = array(ctypes.c_char_p, [_PORTABILITY])
+    return info
+
+
+def _usable(adapters: list[Adapter], provider: Provider) -> list[Adapter]:
     usable = [adapter for adapter in adapters if not adapter.lacks]
     if not usable:
         reasons = [f"{adapter.name} lacks {', '.join(adapter.lacks)}" for adapter in adapters]
-        reason = "; ".join(reasons) or "the Vulkan loader lists no device"
-        raise DriverUnavailableError(f"{reason}; {_DRIVER_CURE}")
+        reason = "; ".join(reasons) or f"{provider.title} lists no device"
+        raise DriverUnavailableError(f"{reason}; {provider.driver_cure}")
     return sorted(usable, key=lambda adapter: _KIND_ORDER.index(adapter.kind))

@@ -26,7 +26,7 @@ from halden_vulkan.barriers import Spans
 from halden_vulkan.context import Context
 from halden_vulkan.encoder import INLINE_BYTES, Encoder
 from halden_vulkan.pipelines import Pipeline
-from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT, ON_LAVAPIPE, add_float_controls
+from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT, add_float_controls
 from halden_vulkan.stream import VulkanStream
 
 #: After this many rounds of all its loops together, lavapipe ends each loop without a word.
@@ -39,6 +39,7 @@ class VulkanKernel(KernelFunction):
         self._context = context
         self._notes = binary.notes
         self._plan = codegen.Plan.from_json(binary.notes["plan"])
+        self._uses_subgroups = "GroupNonUniform" in binary.notes["capabilities"]
         self._refuse_if_unfit()
         self._code = add_float_controls(binary, context.float_controls)
 
@@ -63,9 +64,12 @@ class VulkanKernel(KernelFunction):
         if missing:
             raise UnsupportedError(f"{name} needs {', '.join(missing)}, which {device.uri} lacks")
         shared_memory = self._context.adapter.limits.maxComputeSharedMemorySize
+        max_items = device.limits.max_group_items
+        if self._uses_subgroups:
+            max_items = self._context.adapter.subgroups.max_items(max_items)
         for what, needed, limit in (
             ("bytes of shared memory", self._notes["shared_bytes"], shared_memory),
-            ("items a group", math.prod(self._plan.group_size), device.limits.max_group_items),
+            ("items a group", math.prod(self._plan.group_size), max_items),
             ("bytes of arguments", 8 * len(self.info.word_types), INLINE_BYTES // 2),
         ):
             if needed > limit:
@@ -76,14 +80,10 @@ class VulkanKernel(KernelFunction):
         constants = (
             (FROM_TABLE, int(from_table)),
             (LOOP_LIMIT, LAVAPIPE_LOOP_ROUNDS if adapter.is_lavapipe else 0),
-            (ON_LAVAPIPE, int(adapter.is_lavapipe)),
         )
-        # Some drivers otherwise pick a subgroup size for each shader.
-        fixed = "GroupNonUniform" in self._notes["capabilities"] and adapter.can_fix_subgroup_size(
-            math.prod(self._plan.group_size)
-        )
-        size = adapter.subgroup_size if fixed else 0
-        return self._context.pipelines.create_generated(self._code, constants, size)
+        items = math.prod(self._plan.group_size)
+        subgroups = adapter.subgroups.request(items) if self._uses_subgroups else None
+        return self._context.pipelines.create_generated(self._code, constants, subgroups)
 
     def from_table(self) -> Pipeline:
         """The pipeline that reads its words from memory."""

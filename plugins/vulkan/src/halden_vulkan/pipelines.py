@@ -2,10 +2,8 @@
 
 import ctypes
 import hashlib
-import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 import attrs
 
@@ -13,6 +11,9 @@ from halden.backend import CompileError, cache
 from halden_vulkan import declarations as vk
 from halden_vulkan.adapter import Adapter
 from halden_vulkan.api import Commands, VulkanError, argument, array, chain
+from halden_vulkan.settings import dump
+from halden_vulkan.spirv.linkage import ON_LAVAPIPE
+from halden_vulkan.subgroup_size import SubgroupRequest
 
 #: The size of the header that even an empty pipeline cache has.
 _EMPTY_CACHE_BYTES = 32
@@ -84,15 +85,13 @@ class Pipelines:
         entry: str,
         layout: Layout,
         constants: Sequence[tuple[int, int]] = (),
-        subgroup_size: int = 0,
+        subgroups: SubgroupRequest | None = None,
     ) -> Pipeline:
         """`constants` pairs specialization ids with 32-bit values. `code` must be valid."""
         api, device = self._api, self._api.handle
         properties = self._adapter.properties
         driver = bytes(properties.pipelineCacheUUID), properties.deviceID, properties.driverVersion
-        settings = repr(
-            ("vulkan pipeline", driver, entry, layout.bindings, constants, subgroup_size)
-        )
+        settings = repr(("vulkan pipeline", driver, entry, layout.bindings, constants, subgroups))
         key = hashlib.sha256(settings.encode() + code).hexdigest()
         stored = cache.fetch(key) or b""
 
@@ -101,9 +100,11 @@ class Pipelines:
             pName=entry.encode(),
             pSpecializationInfo=ctypes.pointer(_specialization(constants)),
         )
-        if subgroup_size:
+        if subgroups and subgroups.full:
+            stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        if subgroups and subgroups.size:
             required = vk.PipelineShaderStageRequiredSubgroupSizeCreateInfo
-            chain(stage, required(requiredSubgroupSize=subgroup_size))
+            chain(stage, required(requiredSubgroupSize=subgroups.size))
         words = (ctypes.c_uint32 * (len(code) // 4)).from_buffer_copy(code)
         native_cache, handle = 0, ctypes.c_uint64()
         try:
@@ -124,14 +125,15 @@ class Pipelines:
         return Pipeline(handle, layout)
 
     def create_generated(
-        self, code: bytes, constants: Sequence[tuple[int, int]] = (), subgroup_size: int = 0
+        self,
+        code: bytes,
+        constants: Sequence[tuple[int, int]] = (),
+        subgroups: SubgroupRequest | None = None,
     ) -> Pipeline:
         """The pipeline of a module that the plugin wrote, which has no bindings."""
-        if folder := os.environ.get("HALDEN_VULKAN_DUMP"):
-            path = Path(folder, f"{hashlib.sha256(code).hexdigest()[:16]}.spv")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(code)
-        return self.create(code, "main", self.layout(), constants, subgroup_size)
+        dump(f"{hashlib.sha256(code).hexdigest()[:16]}.spv", code)
+        constants = *constants, (ON_LAVAPIPE, int(self._adapter.is_lavapipe))
+        return self.create(code, "main", self.layout(), constants, subgroups)
 
     def _store(self, key: str, native_cache: int) -> None:
         api, size = self._api, ctypes.c_size_t()

@@ -84,7 +84,7 @@ class _Emitter:
         self._group_size = grid.plan.group_size
         self.builder = builder = Builder()
         self._arithmetic = Arithmetic(builder, target)
-        self.memory = Memory(builder, target, self._arithmetic)
+        self.memory = Memory(builder, target, self._arithmetic, math.prod(self._group_size))
         self._values: dict[ir.Var | ir.Id, Value] = {}
         self._variables: dict[ir.Var, Variable] = {}
         self._writes_global = any(

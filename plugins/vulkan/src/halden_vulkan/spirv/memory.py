@@ -7,8 +7,10 @@ from collections.abc import Callable
 import attrs
 
 from halden.backend import Type, ir
-from halden_vulkan.spirv.arithmetic import Arithmetic
+from halden_vulkan.spirv import subgroups
+from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
 from halden_vulkan.spirv.builder import Builder, Value
+from halden_vulkan.spirv.linkage import ON_LAVAPIPE
 from halden_vulkan.spirv.module import ENUMS
 from halden_vulkan.target import Target
 
@@ -41,7 +43,10 @@ class Place:
 
 
 class Memory:
-    def __init__(self, builder: Builder, target: Target, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, builder: Builder, target: Target, arithmetic: Arithmetic, group_items: int
+    ) -> None:
+        self._group_items = group_items
         self._builder = builder
         self._target = target
         self._arithmetic = arithmetic
@@ -79,7 +84,7 @@ class Memory:
 
     def at_address(self, address: Value, type: Type, as_integer: bool = False) -> Place:
         builder, cell = self._builder, self._cell(type, as_integer)
-        shift = None
+        address, shift = self._for_each_item(address), None
         if cell.size > type.size:
             # Allocations are whole words, so the word around an element is always there.
             shift, address = (address.to(Type.U32) & 3) << 3, address & ~3
@@ -87,6 +92,24 @@ class Memory:
             builder.module.capabilities.add(f"StorageBuffer{cell.bits}BitAccess")
         pointer = builder.module.pointer(_GLOBAL, builder.module.scalar(cell))
         return Place(builder.result("ConvertUToPtr", pointer, address.id), _GLOBAL, cell, shift)
+
+    def _for_each_item(self, address: Value) -> Value:
+        """The same address, in a form that lavapipe cannot tell is the same for all items.
+
+        lavapipe 26 reads from such an address even in a branch that no item takes, or a loop of
+        no rounds, and so crashes the process. On other drivers this compiles to nothing. A target
+        with `fma` never reaches lavapipe.
+        """
+        if self._target.fma:
+            return address
+        builder = self._builder
+        zero = unknown_zero(builder) & builder.specialization(ON_LAVAPIPE)
+        if self._group_items > 1:
+            item = builder.built_in("LocalInvocationId", 0)
+        else:
+            # The driver knows the id of a group's only item, but not its lane.
+            item = subgroups.built_in(builder, "SubgroupLocalInvocationId")
+        return address | (item & zero).to(address.type)
 
     def in_scratch(self, scratch: ir.Scratch, offset: Value) -> Place:
         builder = self._builder

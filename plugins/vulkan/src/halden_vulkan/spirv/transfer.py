@@ -26,7 +26,7 @@ def transfer_module(target: Target) -> bytes:
 class _Transfer:
     def __init__(self, builder: Builder, target: Target) -> None:
         self._builder = builder
-        self._memory = Memory(builder, target, Arithmetic(builder, target))
+        self._memory = Memory(builder, target, Arithmetic(builder, target), GROUP_ITEMS)
         dst, src, self._nbytes, mode = map(builder.push_constants(4), range(4))
         self._dst = self._address(dst, (mode & DST_IN_TABLE).ne(0))
         self._src = self._address(src, (mode & SRC_IN_TABLE).ne(0))
