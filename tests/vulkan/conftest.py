@@ -8,11 +8,16 @@ the validation layer. To run them on any Vulkan device:
 
 import hashlib
 import os
+import platform
+import runpy
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
 SHADERS = Path(__file__).with_name("shaders")
+CURRENT_MESA = "mesa-lavapipe=26.2"
 #: A message is logged, and then stops the process with SIGTRAP, so none goes unnoticed.
 LAYER_SETTINGS = """
 khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
@@ -37,6 +42,21 @@ def lavapipe(require_driver):
     if not manifests:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("install mesa-vulkan-drivers")
     return {"VK_DRIVER_FILES": os.pathsep.join(map(str, manifests)), "HALDEN_VULKAN_TARGET": None}
+
+
+@pytest.fixture(scope="session")
+def current_lavapipe(lavapipe):
+    """The same with current Mesa. conda-forge has that for x86-64, so elsewhere it is Debian's."""
+    if platform.machine() != "x86_64":
+        return lavapipe
+    conda_forge = runpy.run_path(Path(__file__).parents[1] / "conda_forge.py")
+    prefix = conda_forge["cache_directory"]("halden-tests") / CURRENT_MESA.replace("=", "-")
+    try:
+        conda_forge["install"](CURRENT_MESA, prefix)
+    except conda_forge["InstallError"] as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    (manifest,) = prefix.glob("share/vulkan/icd.d/lvp_icd*.json")
+    return {**lavapipe, "VK_DRIVER_FILES": manifest}
 
 
 @pytest.fixture
@@ -68,6 +88,18 @@ def validated(lavapipe, run_command, require_program, tmp_path):
         for module in written:
             run_command(validator, "--target-env", "vulkan1.2", module)
         return done, len(written)
+
+    return run
+
+
+@pytest.fixture
+def validated_child(validated, tmp_path):
+    """`validated_child(source, env={})` does the same for Python source, and gives the process."""
+
+    def run(source, env=None):
+        script = tmp_path / "child.py"
+        script.write_text(textwrap.dedent(source))
+        return validated(sys.executable, script, env=env)[0]
 
     return run
 

@@ -1,4 +1,8 @@
-"""Everything on lavapipe, under the validation layer and spirv-val."""
+"""Everything on lavapipe, under the validation layer and spirv-val.
+
+There are two drivers, Debian's and current Mesa, and two devices, one with all its features and a
+plain one. The whole suite on all four would take too long, so each case runs where it tells most.
+"""
 
 import re
 import sys
@@ -7,12 +11,18 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+#: Four items a subgroup halve the code that lavapipe compiles.
+PLAIN = {"HALDEN_VULKAN_TARGET": "portable-all", "LP_NATIVE_VECTOR_WIDTH": 128}
+#: Much quicker, but math needs the optimiser: it decides which subnormal numbers are flushed.
+UNOPTIMISED = {**PLAIN, "GALLIVM_PERF": "nopt"}
 #: Between them these hold every test of the suite. They are apart so that workers can share them.
 SUITE_PARTS = {
-    "kernels": ["-k", "test_kernel_"],
-    "math": ["-k", "test_math.py and not test_kernel_"],
-    "runtime": ["-k", "not (test_math.py or test_kernel_)"],
+    "kernels": ("test_kernel_", UNOPTIMISED),
+    "math": ("test_math.py and not test_kernel_", PLAIN),
+    "runtime": ("not (test_math.py or test_kernel_)", UNOPTIMISED),
 }
+CHECK = sys.executable, "-m", "halden", "check", "vulkan", "-q", "-k"
+ON_DEVICE = "-p", "halden.testing.plugin", "--device=vulkan"
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"
 
 pytestmark = pytest.mark.timeout(900)
@@ -23,16 +33,33 @@ def passed(done):
 
 
 @pytest.mark.parametrize("part", SUITE_PARTS)
-def test_the_conformance_suite(validated, part):
-    check = sys.executable, "-m", "halden", "check", "vulkan", "-q"
-    done, modules = validated(*check, *SUITE_PARTS[part], timeout=800)
+def test_the_conformance_suite_on_a_plain_device(validated, current_lavapipe, part):
+    cases, settings = SUITE_PARTS[part]
+    done, modules = validated(*CHECK, cases, env={**current_lavapipe, **settings}, timeout=800)
     assert passed(done) > 5
     assert modules > 3
 
 
+def test_the_suites_kernels_and_optional_features_on_debians_mesa(validated):
+    done, modules = validated(*CHECK, "(test_kernel_ or needs) and not test_math.py", timeout=800)
+    assert passed(done) > 90
+    assert modules > 90
+
+
+def test_the_suites_float64_math_on_current_mesa(validated, current_lavapipe):
+    done, _ = validated(*CHECK, "test_math.py and float64", env=current_lavapipe, timeout=800)
+    assert passed(done) >= 5
+
+
+def test_subgroups_and_untaken_reads_on_current_mesa_as_vulkan_1_2(validated, current_lavapipe):
+    files = [HERE / "on_device" / name for name in ("test_subgroups.py", "test_untaken_reads.py")]
+    env = {**current_lavapipe, "HALDEN_VULKAN_TARGET": "-vulkan13"}
+    done, _ = validated(*PYTEST, *ON_DEVICE, *files, env=env)
+    assert passed(done) >= 7
+
+
 def test_the_plugins_own_device_tests(validated):
-    options = "-p", "halden.testing.plugin", "--device=vulkan"
-    done, modules = validated(*PYTEST, *options, HERE / "on_device", timeout=800)
+    done, modules = validated(*PYTEST, *ON_DEVICE, HERE / "on_device", timeout=800)
     assert passed(done) > 80
     assert modules > 40
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 FLOATS = [Type.F16, Type.F32, Type.F64]
 INTEGERS = [each for each in Type if each.is_integer]
 COUNT = 60_000
+SEEN_TO_FLUSH = {}
 
 
 def elementwise_kernel(types, write):
@@ -69,14 +70,35 @@ def apply(request, device):
     stream.close()
 
 
-def assert_same(actual, expected, *inputs):
-    bits = f"u{actual.itemsize}"
-    expected = np.asarray(expected).astype(actual.dtype)
-    wrong = actual.view(bits) != expected.view(bits)
-    if actual.dtype.kind == "f":
-        wrong &= ~(np.isnan(actual) & np.isnan(expected))
-    shown = [each[wrong][:4] for each in (*inputs, actual, expected)]
-    assert not wrong.any(), f"{wrong.sum()} differ; inputs, result and truth: {shown}"
+@pytest.fixture
+def assert_same(device, apply):
+    """`assert_same(actual, expected, *inputs)` compares bits.
+
+    It passes over subnormal numbers only if the device both may flush them and is seen to.
+    """
+
+    def flushes(dtype):
+        if dtype.name not in device.info.flushes_subnormals:
+            return False
+        if (device, dtype) not in SEEN_TO_FLUSH:
+            least = np.full(1, np.finfo(dtype).smallest_subnormal)
+            (total,) = apply(lambda x, y: [ir.Binary("add", x, y)], least, least)
+            SEEN_TO_FLUSH[device, dtype] = total[0] == 0
+        return SEEN_TO_FLUSH[device, dtype]
+
+    def check(actual, expected, *inputs):
+        bits = f"u{actual.itemsize}"
+        expected = np.asarray(expected).astype(actual.dtype)
+        wrong = actual.view(bits) != expected.view(bits)
+        if actual.dtype.kind == "f":
+            wrong &= ~(np.isnan(actual) & np.isnan(expected))
+        for values in (*inputs, expected):
+            if wrong.any() and flushes(values.dtype):
+                wrong &= ~((values != 0) & (abs(values) <= np.finfo(values.dtype).tiny))
+        shown = [each[wrong][:4] for each in (*inputs, actual, expected)]
+        assert not wrong.any(), f"{wrong.sum()} differ; inputs, result and truth: {shown}"
+
+    return check
 
 
 def samples(kind, seed):
@@ -111,7 +133,7 @@ def samples(kind, seed):
 
 
 @pytest.mark.parametrize("kind", FLOATS, ids=str)
-def test_float_arithmetic_is_correctly_rounded(apply, kind):
+def test_float_arithmetic_is_correctly_rounded(apply, assert_same, kind):
     a, b = samples(kind, 0), samples(kind, 1)
     zero = ir.Const(0.0, kind)
 
@@ -132,11 +154,11 @@ def test_float_arithmetic_is_correctly_rounded(apply, kind):
     expected = [a + b, a - b, a * b, a / b, a / 4, a / 3, -a, abs(a), a == b, a != b, a < b, a >= b]
     expected += [a + b - a, a + 0, a * 0, a - a, np.isnan(a)]
     for actual, truth in zip(apply(write, a, b), expected, strict=True):
-        assert_same(actual, truth, a, b)
+        assert_same(actual, truth, a, b, a + b)
 
 
 @pytest.mark.parametrize("kind", FLOATS[1:], ids=str)
-def test_roots_and_roundings_are_exact(apply, kind):
+def test_roots_and_roundings_are_exact(apply, assert_same, kind):
     a, names = samples(kind, 0), ("sqrt", "floor", "ceil", "trunc", "rint")
     results = apply(lambda x: [ir.Math(name, (x,)) for name in names], a)
     for name, actual in zip(names, results, strict=True):
@@ -144,7 +166,7 @@ def test_roots_and_roundings_are_exact(apply, kind):
 
 
 @pytest.mark.parametrize("kind", FLOATS[1:], ids=str)
-def test_roundings_are_exact_beside_ties_of_every_size(apply, kind):
+def test_roundings_are_exact_beside_ties_of_every_size(apply, assert_same, kind):
     """Without AVX-512, lavapipe's own float64 roundings miss ties and stop at 2 ** 24."""
     powers = np.ldexp(1.0, np.arange(-2, 66))
     a = np.add.outer(powers, np.arange(-8, 9) / 4).astype(kind.dtype).ravel()
@@ -172,7 +194,7 @@ def fused(x, y, z):
 
 
 @pytest.mark.parametrize("kind", FLOATS[1:], ids=str)
-def test_a_fused_multiply_add_rounds_once(apply, kind):
+def test_a_fused_multiply_add_rounds_once(apply, assert_same, kind):
     chosen = np.r_[:900, 900:COUNT:20]
     a, b, c = (samples(kind, seed)[chosen] for seed in range(3))
     c[:900] = np.random.default_rng(0).permutation(c[:900])
@@ -184,7 +206,7 @@ def test_a_fused_multiply_add_rounds_once(apply, kind):
 
 
 @pytest.mark.parametrize("kind", [*FLOATS, *INTEGERS], ids=str)
-def test_conversions_match_numpy(apply, kind):
+def test_conversions_match_numpy(apply, assert_same, kind):
     a = samples(kind, 0)
     if kind is Type.F64:
         a[2000:6000] = samples(Type.F32, 1)[2000:6000] * (1 + 2.0**-24)
@@ -200,7 +222,7 @@ def test_conversions_match_numpy(apply, kind):
 
 
 @pytest.mark.parametrize("kind", INTEGERS, ids=str)
-def test_integer_arithmetic_wraps(apply, kind):
+def test_integer_arithmetic_wraps(apply, assert_same, kind):
     a, b = samples(kind, 0), samples(kind, 1)
     count = b & (kind.bits - 1)
     binary = {
@@ -224,7 +246,7 @@ def test_integer_arithmetic_wraps(apply, kind):
 
 
 @pytest.mark.parametrize("kind", [Type.I32, Type.U32], ids=str)
-def test_widened_integers_compare_with_constants(apply, kind):
+def test_widened_integers_compare_with_constants(apply, assert_same, kind):
     """Drivers narrow such comparisons again, and lavapipe 22 gets that wrong."""
     a = samples(kind, 0)[:1000]
     cases = [(Type.I64, value) for value in (0, -7, 2**32 - 2, -(2**32))] + [(Type.U64, 2**31)]

@@ -131,7 +131,7 @@ def test_numbers_and_tuples_are_broadcast_to_a_part(device):
         r, g, b = image[i, 0]
         out[i] = i
         out[i, 1:3] = b, g, r
-        out[i, 3:, ::-2] = [r / 2]
+        out[i, 3:, ::-2] = [r / np.float32(2)]
         out[i, 0, i:i] = 99
 
     agrees(paint, np.zeros((9, 5, 3), "int16"), np.arange(54, dtype="u1").reshape(9, 2, 3), over=9)

@@ -251,7 +251,8 @@ class _Emitter:
         if isinstance(memory, ir.Scratch):
             return self.memory.in_scratch(memory, offset)
         address = self._evaluator()(memory.address) + offset * memory.type.size
-        return self.memory.at_address(address, memory.type, as_integer)
+        # The status block, which is the system's memory, is always there.
+        return self.memory.at_address(address, memory.type, as_integer, not memory.system)
 
     def _for(self, loop: ir.For, count: Value) -> None:
         builder = self.builder

@@ -82,9 +82,14 @@ class Memory:
         module.name(variable, scratch.name)
         self._arrays[scratch.name] = variable, cell
 
-    def at_address(self, address: Value, type: Type, as_integer: bool = False) -> Place:
+    def at_address(
+        self, address: Value, type: Type, as_integer: bool = False, may_be_invalid: bool = False
+    ) -> Place:
+        """`may_be_invalid` is for an address that is sound only in the branch that reads it."""
         builder, cell = self._builder, self._cell(type, as_integer)
-        address, shift = self._for_each_item(address), None
+        shift = None
+        if may_be_invalid:
+            address = self._for_each_item(address)
         if cell.size > type.size:
             # Allocations are whole words, so the word around an element is always there.
             shift, address = (address.to(Type.U32) & 3) << 3, address & ~3

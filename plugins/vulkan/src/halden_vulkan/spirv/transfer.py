@@ -33,7 +33,7 @@ class _Transfer:
         self._filling = (mode & SRC_IS_PATTERN).ne(0)
 
     def _load(self, address: Value, type: Type) -> Value:
-        return self._memory.load(self._memory.at_address(address, type), type)
+        return self._memory.load(self._memory.at_address(address, type, may_be_invalid=True), type)
 
     def _address(self, word: Value, in_table: Value) -> Value:
         return self._builder.either(
