@@ -197,6 +197,25 @@ def test_flushing_loses_only_subnormal_arguments_and_results(name, dtype):
         assert errors[worst] <= bound, (arithmetic, [arg[worst] for arg in args], found[worst])
 
 
+@pytest.mark.parametrize(
+    ("name", "argument", "found", "allowed"),
+    [
+        ("log", 1e-40, -math.inf, True),
+        ("log", 1e-40, -104.7, False),
+        ("log", 2e-38, -math.inf, False),
+        ("exp", -90, 0.0, True),
+        ("exp", -90, -0.0, False),
+        ("exp", -90, 1e-40, False),
+        ("exp", -87, 0.0, False),
+        ("asin", 2, 0.0, False),
+    ],
+)
+def test_a_device_that_flushes_is_allowed_that_and_no_more(name, argument, found, allowed):
+    args, found = [np.float32([argument])], np.float32([found])
+    assert (accuracy.device_errors(name, args, found, flushes=True) <= 3) == allowed
+    assert accuracy.device_errors(name, args, found, flushes=False) > 3
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_angles_nearest_to_multiples_of_a_right_angle(dtype):
     """For each exponent, continued fractions give the significands that cancel the most."""

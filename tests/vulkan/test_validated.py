@@ -51,6 +51,21 @@ def test_the_suites_float64_math_on_current_mesa(validated, current_lavapipe):
     assert passed(done) >= 5
 
 
+def test_the_suite_fails_a_device_that_flushes_without_saying_so(
+    validated_child, lavapipe, current_lavapipe
+):
+    if current_lavapipe == lavapipe:
+        pytest.skip("only current Mesa flushes subnormal numbers")
+    source = """
+        from halden.cli import main
+        from halden_vulkan.adapter import Adapter
+
+        Adapter._flushed_types = lambda self: ()
+        print(main(["check", "vulkan", "-q", "-k", "subnormal and float32"]))
+    """
+    assert "1 failed" in validated_child(source, env=current_lavapipe).stdout
+
+
 def test_subgroups_and_untaken_reads_on_current_mesa_as_vulkan_1_2(validated, current_lavapipe):
     files = [HERE / "on_device" / name for name in ("test_subgroups.py", "test_untaken_reads.py")]
     env = {**current_lavapipe, "HALDEN_VULKAN_TARGET": "-vulkan13"}

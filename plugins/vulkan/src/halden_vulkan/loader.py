@@ -59,5 +59,5 @@ def _macos_folders() -> tuple[Path, ...]:
         key=lambda sdk: [int(number) for number in re.findall(r"\d+", sdk.parent.name)],
         reverse=True,
     )
-    prefixes = *filter(None, chosen), "/opt/homebrew", "/usr/local", *sdks
+    prefixes = *filter(None, chosen), "/opt/homebrew", "/usr/local", *map(str, sdks)
     return tuple(dict.fromkeys(Path(prefix, "lib") for prefix in prefixes))
