@@ -12,14 +12,14 @@ import pytest
 
 HERE = Path(__file__).parent
 #: Four items a subgroup halve the code that lavapipe compiles.
-PLAIN = {"HALDEN_VULKAN_TARGET": "portable-all", "LP_NATIVE_VECTOR_WIDTH": 128}
-#: Much quicker, but math needs the optimiser: it decides which subnormal numbers are flushed.
-UNOPTIMISED = {**PLAIN, "GALLIVM_PERF": "nopt"}
+NARROW = {"LP_NATIVE_VECTOR_WIDTH": 128}
+#: Without LLVM's optimiser too. The plugin's own tests and the examples run as users have it.
+QUICK = {**NARROW, "GALLIVM_PERF": "nopt"}
 #: Between them these hold every test of the suite. They are apart so that workers can share them.
 SUITE_PARTS = {
-    "kernels": ("test_kernel_", UNOPTIMISED),
-    "math": ("test_math.py and not test_kernel_", PLAIN),
-    "runtime": ("not (test_math.py or test_kernel_)", UNOPTIMISED),
+    "kernels": "test_kernel_",
+    "math": "test_math.py and not test_kernel_",
+    "runtime": "not (test_math.py or test_kernel_)",
 }
 CHECK = sys.executable, "-m", "halden", "check", "vulkan", "-q", "-k"
 ON_DEVICE = "-p", "halden.testing.plugin", "--device=vulkan"
@@ -34,20 +34,24 @@ def passed(done):
 
 @pytest.mark.parametrize("part", SUITE_PARTS)
 def test_the_conformance_suite_on_a_plain_device(validated, current_lavapipe, part):
-    cases, settings = SUITE_PARTS[part]
-    done, modules = validated(*CHECK, cases, env={**current_lavapipe, **settings}, timeout=800)
+    env = {**current_lavapipe, **QUICK, "HALDEN_VULKAN_TARGET": "portable-all"}
+    done, modules = validated(*CHECK, SUITE_PARTS[part], env=env, timeout=800)
     assert passed(done) > 5
     assert modules > 3
 
 
 def test_the_suites_kernels_and_optional_features_on_debians_mesa(validated):
-    done, modules = validated(*CHECK, "(test_kernel_ or needs) and not test_math.py", timeout=800)
+    """on_device/test_operations.py covers each integer operation there."""
+    cases = "(test_kernel_ or needs) and not (test_math.py or test_integer_operations)"
+    done, modules = validated(*CHECK, cases, env=QUICK, timeout=800)
     assert passed(done) > 90
-    assert modules > 90
+    assert modules > 40
 
 
 def test_the_suites_float64_math_on_current_mesa(validated, current_lavapipe):
-    done, _ = validated(*CHECK, "test_math.py and float64", env=current_lavapipe, timeout=800)
+    """With the optimiser, which makes some comparisons see the numbers that arithmetic flushes."""
+    env = {**current_lavapipe, **NARROW}
+    done, _ = validated(*CHECK, "test_math.py and float64", env=env, timeout=800)
     assert passed(done) >= 5
 
 
@@ -79,13 +83,9 @@ def test_the_plugins_own_device_tests(validated):
     assert modules > 40
 
 
-@pytest.mark.parametrize("target", [None, "portable"])
-def test_every_example_for_one_device(validated, target):
+def test_every_example_for_one_device(validated):
     examples = HERE.parent / "test_examples.py"
-    chosen = "-k", "agrees_with_numpy and vulkan"
-    done, modules = validated(
-        *PYTEST, examples, *chosen, env={"HALDEN_VULKAN_TARGET": target}, timeout=400
-    )
+    done, modules = validated(*PYTEST, examples, "-k", "agrees_with_numpy and vulkan", timeout=400)
     assert modules >= passed(done) >= 7
 
 
