@@ -41,8 +41,9 @@ def test_the_conformance_suite_on_a_plain_device(validated, current_lavapipe, pa
 
 
 def test_the_suites_kernels_and_optional_features_on_debians_mesa(validated):
-    """on_device/test_operations.py covers each integer operation there."""
-    cases = "(test_kernel_ or needs) and not (test_math.py or test_integer_operations)"
+    """The plugin's own tests cover integer operations and the limits on grids there."""
+    elsewhere = "test_math.py or test_integer_operations or runs_once"
+    cases = f"(test_kernel_ or needs) and not ({elsewhere})"
     done, modules = validated(*CHECK, cases, env=QUICK, timeout=800)
     assert passed(done) > 90
     assert modules > 40

@@ -221,6 +221,8 @@ def test_conversions_match_numpy(apply, assert_same, kind):
         assert_same(actual[fits], a[fits].astype(target.dtype), a[fits])
 
 
+# Only the stores differ between targets, and the conversions above test those.
+@pytest.mark.parametrize("apply", ["own"], indirect=True)
 @pytest.mark.parametrize("kind", INTEGERS, ids=str)
 def test_integer_arithmetic_wraps(apply, assert_same, kind):
     a, b = samples(kind, 0), samples(kind, 1)
