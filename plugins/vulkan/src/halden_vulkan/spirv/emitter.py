@@ -84,7 +84,7 @@ class _Emitter:
         self._group_size = grid.plan.group_size
         self.builder = builder = Builder()
         self._arithmetic = Arithmetic(builder, target)
-        self.memory = Memory(builder, target, self._arithmetic)
+        self.memory = Memory(builder, target, self._arithmetic, math.prod(self._group_size))
         self._values: dict[ir.Var | ir.Id, Value] = {}
         self._variables: dict[ir.Var, Variable] = {}
         self._writes_global = any(
@@ -251,7 +251,8 @@ class _Emitter:
         if isinstance(memory, ir.Scratch):
             return self.memory.in_scratch(memory, offset)
         address = self._evaluator()(memory.address) + offset * memory.type.size
-        return self.memory.at_address(address, memory.type, as_integer)
+        # The status block, which is the system's memory, is always there.
+        return self.memory.at_address(address, memory.type, as_integer, not memory.system)
 
     def _for(self, loop: ir.For, count: Value) -> None:
         builder = self.builder
