@@ -93,12 +93,22 @@ def load_library(
             return Library(title, ctypes.CDLL(candidate, mode=ctypes.RTLD_LOCAL), cure)
         except OSError as error:
             # A library that is there but lacks a dependency is worth more words than an absent one.
-            if not str(error).startswith(f"{candidate}: cannot open shared object file: No such"):
+            if not _is_absent(candidate, error):
                 faults.append(str(error))
     if faults:
         raise DriverUnavailableError(f"{title} could not be loaded ({'; '.join(faults)}); {cure}")
     tried = ", ".join([*places, *names])
     raise DriverUnavailableError(f"{title} was not found (tried {tried}); {cure}")
+
+
+def _is_absent(name: str, error: OSError) -> bool:
+    """As Windows, Linux and macOS say that. Windows says the same of a missing dependency."""
+    text = str(error)
+    return (
+        isinstance(error, FileNotFoundError)
+        or text.startswith(f"{name}: cannot open shared object file: No such")
+        or ("(no such file)" in text and "Library not loaded" not in text)
+    )
 
 
 def _path_of(handle: ctypes.CDLL) -> str:

@@ -13,7 +13,7 @@ from operator import attrgetter
 
 import attrs
 
-from halden.backend import Allocation, Allocator, MemoryKind, OutOfMemoryError
+from halden.backend import Allocation, Allocator, MemoryKind, OutOfMemoryError, guard_lock
 from halden_vulkan import declarations as vk
 from halden_vulkan.adapter import MEMORY_BUDGET, Adapter
 from halden_vulkan.api import Commands, argument, chain
@@ -129,7 +129,7 @@ class VulkanAllocator(Allocator):
             for each in adapter.memory.memoryTypes[: adapter.memory.memoryTypeCount]
         ]
         # Guards the free ranges and changes to `_index`. No other lock is taken under it.
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
         # The blocks' addresses in order, and the blocks. The pair is replaced rather than changed,
         # so `block` needs no lock.
         self._index: tuple[list[int], list[Block]] = [], []

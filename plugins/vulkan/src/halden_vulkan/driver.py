@@ -6,7 +6,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from halden.backend import Binary, Device, DeviceFactory, DeviceInfo, DriverUnavailableError, ir
+from halden.backend import (
+    Binary,
+    Device,
+    DeviceFactory,
+    DeviceInfo,
+    DriverUnavailableError,
+    guard_lock,
+    ir,
+)
 
 if TYPE_CHECKING:
     from halden_vulkan.instance import Instance
@@ -19,7 +27,7 @@ class VulkanDriver(DeviceFactory):
 
     def __init__(self) -> None:
         # Held only while the instance is created, which takes no other lock.
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
         self._instance: Instance | None = None
 
     def _connect(self) -> Instance:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from halden.backend import CompileError, cache
+from halden.backend import CompileError, cache, guard_lock
 from halden_vulkan import declarations as vk
 from halden_vulkan.adapter import Adapter
 from halden_vulkan.api import Commands, VulkanError, argument, array, chain
@@ -50,7 +50,7 @@ class Pipelines:
         self._api = api
         self._adapter = adapter
         # Guards `_layouts`. No other lock is taken under it.
-        self._lock = threading.Lock()
+        self._lock = guard_lock(threading.Lock())
         self._layouts: dict[tuple[Binding, ...], Layout] = {}
 
     def layout(self, bindings: tuple[Binding, ...] = ()) -> Layout:

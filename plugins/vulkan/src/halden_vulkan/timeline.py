@@ -23,7 +23,7 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
-from halden.backend import HalError
+from halden.backend import HalError, guard_lock
 from halden_vulkan import declarations as vk
 from halden_vulkan.api import array, chain, failure
 from halden_vulkan.context import Context
@@ -40,7 +40,7 @@ class Submitter:
 
     def __init__(self) -> None:
         #: Guards the device's timelines, and its VkQueues as Vulkan demands.
-        self.lock = threading.Lock()
+        self.lock = guard_lock(threading.Lock())
         self._timelines: queue.SimpleQueue[tuple[Timeline, float]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="halden-vulkan-submit", daemon=True).start()
 
