@@ -177,7 +177,8 @@ def test_a_plugin_imports_only_the_public_backend_package(package):
 def test_the_conformance_suite_uses_only_the_public_api():
     inner = [pair for pair in imports(CORE / "testing/conformance") if within(pair[1], "halden")]
     assert inner
-    assert [pair for pair in inner if layer(pair[1]) != TOP or "._" in pair[1]] == []
+    public = TOP, LAYERS["backend"]
+    assert [pair for pair in inner if layer(pair[1]) not in public or "._" in pair[1]] == []
 
 
 @pytest.mark.parametrize("package", [CORE, *PLUGINS], ids=lambda path: path.name)

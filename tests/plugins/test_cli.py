@@ -123,9 +123,9 @@ def test_check_refuses_an_unknown_device(check):
 def test_check_passes_options_to_pytest_and_ignores_the_folder_it_runs_in(check, tmp_path):
     (tmp_path / "conftest.py").write_text("raise RuntimeError")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
-    selection = "test_an_empty_command_buffer or test_unloadable"
+    selection = "test_an_empty_command_buffer or test_source_that_does_not_compile"
     output = check("-k", selection, "-n", "2", "-v", env={"HALDEN_DEVICE": "mock:1"}).stdout
     assert "mock:1?command_buffer=graph" in output
     assert "mock:1?command_buffer=replay" in output
-    assert "mock:1 lacks Feature.EXECUTABLES" in output
+    assert "mock:1 lacks Feature.SOURCE" in output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["conftest.py", "pytest.ini"]

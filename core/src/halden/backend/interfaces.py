@@ -389,6 +389,19 @@ class Device(ABC):
         """With `Feature.SOURCE`, must turn the backend's own language into what `load` takes."""
         raise UnsupportedError(f"{self.info.uri} has no source language; use device.load")
 
+    def sample_executable(self) -> tuple[bytes, Export] | None:
+        """With `Feature.EXECUTABLES`, should give a binary for `load`, and its export.
+
+        The conformance suite dispatches it, and otherwise skips those tests. The function has two
+        bindings of uint32, `dst` and `src`, and three constants, `row`, `plane` and `scale`. Its
+        name and its group size, of at most 64 items, are the backend's choice. The work item at
+        x, y, z of the whole grid does this, modulo 2**32:
+
+            i = x + y * row + z * plane
+            dst[i] += src[i] * scale
+        """
+        return None
+
     def can_copy_from(self, peer: Device) -> bool:
         """May say that its streams can copy from the memory of another device of its driver."""
         return False

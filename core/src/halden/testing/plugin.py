@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.parse import parse_qs
 import pytest
 
 import halden as hal
+from halden import backend
 
 _SUITE = Path(__file__).with_name("conformance")
 _UNDECLARED = "undeclared: "
@@ -88,6 +90,21 @@ def device(device_uri: str, request: pytest.FixtureRequest) -> Iterator[hal.Devi
     with hal.use(queue):
         yield device
     queue.synchronize(timeout=60)
+
+
+@functools.cache
+def _sample_of(device: backend.Device) -> tuple[bytes, hal.Export] | None:
+    return device.sample_executable()
+
+
+@pytest.fixture
+def sample_executable(device: hal.Device) -> tuple[bytes, hal.Export]:
+    """The binary and the export that the backend supplies for tests of `dispatch`."""
+    if hal.Feature.EXECUTABLES not in device.features:
+        pytest.skip(f"{_UNDECLARED}{device.info.uri} lacks Feature.EXECUTABLES")
+    return _sample_of(device.backend) or pytest.skip(
+        f"{_UNDECLARED}{device.info.uri} lacks Device.sample_executable"
+    )
 
 
 def _skip_reason(report: pytest.TestReport) -> str:

@@ -41,5 +41,10 @@ class CpuDevice(Device):
     def load(self, data: bytes, exports: Sequence[Export] | None) -> Executable:
         return CpuExecutable(self._pool, self._architecture, data, exports)
 
+    def sample_executable(self) -> tuple[bytes, Export]:
+        from halden_cpu import sample
+
+        return sample.build(self.info.target), sample.EXPORT
+
     def can_copy_from(self, peer: Device) -> bool:
         return isinstance(peer, CpuDevice)

@@ -19,7 +19,7 @@ from halden.backend import (
     Triple,
     UnsupportedError,
 )
-from halden.backend.streams import Layout, ModuleExecutable, StreamDevice
+from halden.backend.streams import Layout, ModuleExecutable, StreamDevice, sample
 from halden_cuda import binaries, libcuda, nvrtc
 from halden_cuda.target import Target
 from halden_cuda.vendor import CudaVendor
@@ -94,6 +94,9 @@ class CudaDevice(StreamDevice):
         attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         code, ordinal = self._context.run(cu.cuPointerGetAttribute, attribute, address)
         return bool(code == cu.CUresult.CUDA_SUCCESS and ordinal == self.info.ordinal)
+
+    def sample_executable(self) -> tuple[bytes, Export]:
+        return self.compile(sample.SOURCE, ()), sample.EXPORT
 
     def compile(self, source: str, options: Sequence[str]) -> bytes:
         return nvrtc.load().compile(source, self._target, options)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from halden.backend import DeviceInfo, Executable, Export, Feature, Limits, Triple
-from halden.backend.streams import ModuleExecutable, StreamDevice
+from halden.backend.streams import ModuleExecutable, StreamDevice, sample
 from halden_hip import code_object, hiprtc, runtime
 from halden_hip.vendor import HipVendor
 
@@ -67,6 +67,9 @@ def _text(field: bytes | str) -> str:
 class HipDevice(StreamDevice):
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info, HipVendor(info.ordinal, info.target))
+
+    def sample_executable(self) -> tuple[bytes, Export]:
+        return self.compile(sample.SOURCE, ()), sample.EXPORT
 
     def compile(self, source: str, options: Sequence[str]) -> bytes:
         return hiprtc.load().compile(source, self.info.target, options)

@@ -73,6 +73,11 @@ class VulkanDevice(Device):
 
         return VulkanExecutable(self.context, data, exports)
 
+    def sample_executable(self) -> tuple[bytes, Export]:
+        from halden_vulkan.spirv import sample
+
+        return sample.build(), sample.EXPORT
+
 
 def _open(adapter: Adapter, priorities: Sequence[Priority]) -> Commands:
     queues = vk.DeviceQueueCreateInfo(

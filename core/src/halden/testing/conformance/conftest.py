@@ -1,17 +1,21 @@
-"""Two ways to make a race repeatable: hold work on the host, or keep the device busy."""
+"""Ways to make a race repeatable: hold work on the host, or keep the device busy."""
 
+import contextlib
 import functools
+import math
 import time
 
 import pytest
 
 import halden as hal
-from halden.testing.conformance.workloads import PATIENCE, as_bytes, spin
+from halden.backend import ArrayType, Fill, Launch, ScalarType, Type
+from halden.testing.conformance.workloads import MAX_ROUNDS, PATIENCE, as_bytes, spin, split_rounds
+from halden.testing.direct import DirectDevice
 
 _DELAY_SECONDS = 0.01
-#: Some devices stop a work item after 65,535 rounds of its loops.
-_ROUNDS_A_LAUNCH = 1 << 15
-_MAX_ROUNDS = 1 << 21
+#: A host is rarely kept from running for this long, and then not three times in a row.
+_LONG_SECONDS = 0.1
+_LONG_ATTEMPTS = 3
 
 
 @pytest.fixture
@@ -24,8 +28,8 @@ def gate(device):
 
 
 def _spin(target, data, rounds):
-    for _ in range(max(rounds // _ROUNDS_A_LAUNCH, 1)):
-        target.launch(spin, data, min(rounds, _ROUNDS_A_LAUNCH), 0, over=1)
+    for part in split_rounds(rounds):
+        target.launch(spin, data, part, 0, over=1)
 
 
 @functools.cache
@@ -38,10 +42,14 @@ def _rounds_for_delay(device):
         hal.queue().synchronize(timeout=PATIENCE)
         return time.perf_counter() - start
 
-    rounds = 256
-    while rounds < _MAX_ROUNDS and min(seconds(rounds), seconds(rounds)) < _DELAY_SECONDS:
-        rounds *= 2
-    return rounds
+    rounds, before = 16, math.inf
+    while rounds < MAX_ROUNDS:
+        taken = min(seconds(rounds), seconds(rounds))
+        # On a loaded machine any wait is slow, so the time must also have grown with the work.
+        if taken > max(_DELAY_SECONDS / 2, 1.5 * before) or taken > _LONG_SECONDS:
+            return min(int(rounds * max(_DELAY_SECONDS / taken, 1)), MAX_ROUNDS)
+        rounds, before = 2 * rounds, taken
+    return MAX_ROUNDS
 
 
 @pytest.fixture
@@ -58,3 +66,37 @@ def delay(device):
         _spin(target, as_bytes(buffer), rounds)
 
     return add
+
+
+@pytest.fixture
+def direct(device):
+    """The backend's own objects."""
+    with contextlib.closing(DirectDevice(device)) as direct:
+        yield direct
+
+
+@pytest.fixture
+def busy_work(device, direct):
+    """`for work in busy_work(stream)` gives ever longer lists of launches to execute on it.
+
+    A test stops at the first attempt in which it sees what it looks for, such as a call that
+    returned while the work was still running. A stalled host can spoil one attempt, so the test
+    fails only if the loop ends, which is after several long ones.
+    """
+    number = ScalarType(Type.I64, weak=True)
+    function = direct.kernel(spin, ArrayType(Type.U8, 1), number, number)
+    data = direct.allocate(256, "device")
+
+    def attempts(stream):
+        stream.execute(Fill(data.address, 256, b"\1"))
+        rounds, long_attempts = _rounds_for_delay(device), 0
+        while long_attempts < _LONG_ATTEMPTS:
+            stream.finish()
+            start = time.perf_counter()
+            head = direct.status, 1, data.address, 1
+            yield [Launch(function, (*head, part, 0)) for part in split_rounds(rounds)]
+            stream.finish()
+            long_attempts += time.perf_counter() - start > _LONG_SECONDS or rounds == MAX_ROUNDS
+            rounds = min(2 * rounds, MAX_ROUNDS)
+
+    return attempts

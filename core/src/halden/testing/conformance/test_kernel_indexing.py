@@ -160,3 +160,16 @@ def test_a_failed_store_to_a_part_writes_nothing(device, stop, last, error):
     with pytest.raises(error):
         hal.synchronize()
     assert not out.numpy().any()
+
+
+def test_a_bool_is_one_byte_and_any_but_zero_is_true(device):
+    @hal.kernel
+    def kernel(flags, numbers):
+        i = hal.global_id(0)
+        numbers[i] = flags[i]
+        flags[i] = not flags[i]
+
+    data, numbers = hal.array(np.array([0, 1, 2, 128, 255, 7], "uint8")), hal.zeros(5, "int32")
+    kernel(data.buffer.view("bool"), numbers, over=5)
+    assert numbers.numpy().tolist() == [0, 1, 1, 1, 1]
+    assert data.numpy().tolist() == [1, 0, 0, 0, 0, 7]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import halden as hal
+from halden.testing.conformance.submitting import OnAQueue, Recorded, ThroughSlots
 from halden.testing.conformance.workloads import affine, assert_holds, ints
 
 
@@ -17,8 +18,6 @@ def gather(out, a, b, c, d, e, f, g, h, signed, unsigned, real):
 
 
 class Launches:
-    """Subclasses have `run(record, *values)`, which calls `record(target, *values)`."""
-
     def test_many_strided_arrays_and_wide_scalars(self, device):
         hosts = [np.arange(60).reshape(6, 10) * 10**power for power in range(8)]
         views = [hal.array(host)[::-2, 1::2] for host in hosts]
@@ -79,27 +78,16 @@ class Launches:
         assert_holds(x, np.arange(64) + 1)
 
 
-class TestOnAQueue(Launches):
-    def run(self, record, *values):
-        record(hal.queue(), *values)
+class TestOnAQueue(OnAQueue, Launches):
+    pass
 
 
-@pytest.mark.each_command_buffer
-class TestRecorded(Launches):
-    def run(self, record, *values):
-        commands = hal.device().command_buffer()
-        record(commands, *values)
-        commands.finish()
-        hal.queue().submit(commands)
+class TestRecorded(Recorded, Launches):
+    pass
 
 
-@pytest.mark.each_command_buffer
-class TestThroughSlots(Launches):
-    def run(self, record, *values):
-        commands = hal.device().command_buffer()
-        record(commands, *[commands.slot(like=value) for value in values])
-        commands.finish()
-        hal.queue().submit(commands, bindings=values)
+class TestThroughSlots(ThroughSlots, Launches):
+    pass
 
 
 def test_a_bound_call_can_be_repeated(device):

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-import halden as hal
+from halden.testing.conformance.submitting import OnAQueue, Recorded, ThroughSlots
 from halden.testing.conformance.workloads import KIB, MIB, assert_holds, noise, upload
 
 MEMORIES = ["device", "pinned", "mapped"]
@@ -16,8 +16,6 @@ LONG = [(0, 4096), (1, 4096), (4, 4104), (8, 64 * KIB), (3, 64 * KIB + 8), (16, 
 
 
 class Transfers:
-    """Subclasses have `run(record, *buffers)`, which calls `record(target, *buffers)`."""
-
     @pytest.mark.parametrize("size", [1, 2, 4, 8])
     @pytest.mark.parametrize("memory", ["device", "mapped"])
     def test_short_fills_at_every_alignment(self, device, size, memory):
@@ -144,24 +142,13 @@ class Transfers:
         assert_holds(buffer, np.tile(data[:8], 1501))
 
 
-class TestOnAQueue(Transfers):
-    def run(self, record, *buffers):
-        record(hal.queue(), *buffers)
+class TestOnAQueue(OnAQueue, Transfers):
+    pass
 
 
-@pytest.mark.each_command_buffer
-class TestRecorded(Transfers):
-    def run(self, record, *buffers):
-        commands = hal.device().command_buffer()
-        record(commands, *buffers)
-        commands.finish()
-        hal.queue().submit(commands)
+class TestRecorded(Recorded, Transfers):
+    pass
 
 
-@pytest.mark.each_command_buffer
-class TestThroughSlots(Transfers):
-    def run(self, record, *buffers):
-        commands = hal.device().command_buffer()
-        record(commands, *[commands.slot(like=buffer) for buffer in buffers])
-        commands.finish()
-        hal.queue().submit(commands, bindings=buffers)
+class TestThroughSlots(ThroughSlots, Transfers):
+    pass

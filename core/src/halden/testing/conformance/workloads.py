@@ -3,11 +3,16 @@
 import numpy as np
 
 import halden as hal
+from halden.backend import ArrayType, ScalarType, Type
 
 KIB = 1 << 10
 MIB = 1 << 20
 #: Seconds allowed for something that must happen.
 PATIENCE = 60
+#: Some devices stop a work item after 65,535 rounds of its loops.
+ROUNDS_A_LAUNCH = 1 << 15
+#: These launches leave room for a test's own commands among the 512 that a stream must take.
+MAX_ROUNDS = 256 * ROUNDS_A_LAUNCH
 
 
 @hal.kernel
@@ -16,16 +21,35 @@ def affine(dst, src, scale, offset):
     dst[i] = src[i] * scale + offset
 
 
+#: The types of `affine(ints(), ints(), 1, 1)`.
+AFFINE_TYPES = (ArrayType(Type.I32, 1),) * 2 + (ScalarType(Type.I64, weak=True),) * 2
+
+
+def _xorshift(state):
+    state ^= state << 13
+    state ^= state >> 17
+    return state ^ state << 5
+
+
+def _four_xorshifts(state):
+    return _xorshift(_xorshift(_xorshift(_xorshift(state))))
+
+
 @hal.kernel
 def spin(data, rounds, zero):
     """Takes time and counts as a write, but changes nothing: xorshift never reaches zero."""
     state = np.uint32(data[0]) | 1
     for _ in range(rounds):
-        state ^= state << 13
-        state ^= state >> 17
-        state ^= state << 5
+        # Long rounds let a few launches keep a fast device busy for a tenth of a second.
+        state = _four_xorshifts(_four_xorshifts(_four_xorshifts(_four_xorshifts(state))))
     if state == zero:
         data[0] = 0
+
+
+def split_rounds(rounds):
+    """The rounds of each launch of `spin` that together make so many."""
+    whole, rest = divmod(rounds, ROUNDS_A_LAUNCH)
+    return [ROUNDS_A_LAUNCH] * whole + [rest] * bool(rest)
 
 
 def noise(nbytes, seed=0):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,6 +14,8 @@ from halden.backend import (
     Copy,
     Device,
     DeviceInfo,
+    Dispatch,
+    Export,
     Fill,
     KernelInfo,
     Launch,
@@ -24,6 +26,12 @@ from halden.backend import (
 from halden.testing.mock.executable import MockKernel
 from halden.testing.mock.memory import Memory
 from halden.testing.mock.monitor import Monitor
+from halden.testing.mock.precompiled import (
+    SAMPLE_EXPORT,
+    MockExecutable,
+    MockFunction,
+    build_sample,
+)
 from halden.testing.mock.stream import MockStream, Worker
 
 
@@ -75,6 +83,13 @@ class MockDevice(Device):
             self.monitor.violate(f"{info.name} needs a feature that was not declared")
         return MockKernel(self, binary, info)
 
+    def load(self, data: bytes, exports: Sequence[Export] | None) -> MockExecutable:
+        self.monitor.enter("load")
+        return MockExecutable(self, data, exports)
+
+    def sample_executable(self) -> tuple[bytes, Export]:
+        return build_sample(), SAMPLE_EXPORT
+
     def can_copy_from(self, peer: Device) -> bool:
         return self.peer_access
 
@@ -92,6 +107,8 @@ class MockDevice(Device):
                 self.memory.view(dst, nbytes)[:] = self._source(peer).view(src, nbytes)
             case Launch(MockKernel() as function, words):
                 function.run(self, words)
+            case Dispatch(MockFunction() as function):
+                function.run(self, command)
             case _:
                 self.monitor.violate(f"{command!r:.200} is not a valid command")
 

@@ -27,6 +27,7 @@ _LIMITS = Limits(
 _FEATURES = frozenset(
     {
         Feature.ATOMICS64,
+        Feature.EXECUTABLES,
         Feature.FLOAT16,
         Feature.FLOAT64,
         Feature.GROUPS,
