@@ -1,166 +1,103 @@
-"""Copies of the mock backend, each with one fault."""
+"""Copies of working backends, each with one fault.
+
+A driver is named after its fault. BROKEN_BASE=vulkan, say, plants the faults in that backend
+instead of the one that each names, which works for those that use only the public interface.
+"""
+
+import importlib
+import os
+from abc import ABC
+from collections import defaultdict
 
 import attrs
+from broken_faults import FAULTS
 
-from halden.backend import Copy, Fill, Launch, Update, hookimpl
-from halden.testing.mock import MockDevice, MockDriver
-from halden.testing.mock.allocator import MockAllocator
-from halden.testing.mock.command_buffer import GraphCommandBuffer
-from halden.testing.mock.stream import MockEvent, MockStream
+from halden.backend import hookimpl
 
 API_VERSION = 1
 
-
-def changing(kind, change):
-    """A device that alters each command of one kind before it runs."""
-
-    class Device(MockDevice):
-        def run(self, command):
-            if isinstance(command, kind):
-                command = attrs.evolve(command, **change(command))
-            super().run(command)
-
-    return {"device": Device}
-
-
-def with_streams(stream_type):
-    class Device(MockDevice):
-        def create_stream(self, priority):
-            self.streams.append(stream_type(self, priority))
-            return self.streams[-1]
-
-    return {"device": Device}
-
-
-def with_events(event_type):
-    class Stream(MockStream):
-        def record(self, timed=False):
-            event = super().record(timed)
-            event.__class__ = event_type
-            return event
-
-    return with_streams(Stream)
-
-
-def with_dependencies(change):
-    def create(device, stream, recording):
-        after = tuple(change(earlier) for earlier in recording.after)
-        return GraphCommandBuffer(device, stream, attrs.evolve(recording, after=after))
-
-    return {"commands": create}
-
-
-def rotated(fill):
-    shift = -fill.dst % len(fill.pattern)
-    return fill.pattern[shift:] + fill.pattern[:shift]
-
-
-def narrowed(launch):
-    """Cuts negative integers to 32 bits, as ctypes does without `argtypes`."""
-    return tuple(
-        word | -(2**31) if isinstance(word, int) and word < 0 else word for word in launch.words
-    )
-
-
-class DropsWaits(MockStream):
-    def wait_event(self, event):
-        pass
-
-
-class ReusesEvents(MockStream):
-    """Keeps waiting for the first event that it was given."""
-
-    def wait_event(self, event):
-        super().wait_event(vars(self).setdefault("first", event))
-
-
-class CompletesEarly(MockEvent):
-    def wait(self, timeout):
-        return True
-
-
-class CountsMilliseconds(MockEvent):
-    def seconds_since(self, earlier):
-        return 1000 * super().seconds_since(earlier)
-
-
-class NeverFlushes(MockAllocator):
-    def flush(self, allocation, offset, nbytes):
-        pass
-
-
-class InvalidatesTooLittle(MockAllocator):
-    def invalidate(self, allocation, offset, nbytes):
-        super().invalidate(allocation, offset, min(nbytes, 512))
-
-
-class ForgetsItsBlocks(MockAllocator):
-    """Hands out its last block again if the size is the same."""
-
-    last = None
-
-    def allocate(self, nbytes, memory):
-        if not (self.last and (self.last.nbytes, self.last.memory) == (nbytes, memory)):
-            self.last = super().allocate(nbytes, memory)
-        return self.last
-
-
-class KeepsFirstBindings(GraphCommandBuffer):
-    def submit(self, table):
-        super().submit(vars(self).setdefault("first", table))
-
-
-class RebindsInFlight(GraphCommandBuffer):
-    def submit(self, table):
-        self.latest = table
-        super().submit(table)
-
-    def _resolve(self, index, table):
-        return super()._resolve(index, self.latest)
-
-
-#: Each driver's name, with the parts that differ from the mock's.
-FAULTS = {
-    "sound": {},
-    "dropped_wait": with_streams(DropsWaits),
-    "stale_wait": with_streams(ReusesEvents),
-    "early_completion": with_events(CompletesEarly),
-    "millisecond_timer": with_events(CountsMilliseconds),
-    "short_fill": changing(
-        Fill, lambda c: {"nbytes": max(c.nbytes - 1, 1)} if len(c.pattern) == 1 else {}
-    ),
-    "half_pattern": changing(Fill, lambda c: {"pattern": c.pattern[:4]}),
-    "aligned_pattern": changing(Fill, lambda c: {"pattern": rotated(c)}),
-    "padded_copy": changing(Copy, lambda c: {"nbytes": c.nbytes + -c.nbytes % 4}),
-    "cut_update": changing(Update, lambda c: {"data": c.data[:2048]}),
-    "narrow_arguments": changing(Launch, lambda c: {"words": narrowed(c)}),
-    "dropped_tail": changing(
-        Launch, lambda c: {"words": (c.words[0], c.words[1] // 64 * 64 or c.words[1], *c.words[2:])}
-    ),
-    "no_flush": {"allocator": NeverFlushes},
-    "short_invalidate": {"allocator": InvalidatesTooLittle},
-    "shared_blocks": {"allocator": ForgetsItsBlocks},
-    "stale_bindings": {"commands": KeepsFirstBindings},
-    "rebound_in_flight": {"commands": RebindsInFlight},
-    "no_edges": with_dependencies(lambda earlier: ()),
-    "one_edge": with_dependencies(lambda earlier: earlier[-1:]),
+BASES = {
+    "cpu": "halden_cpu",
+    "mock": "halden.testing.mock",
+    "skeleton": "halden.cli.template.plugin",
+    "vulkan": "halden_vulkan",
 }
+#: The parts of a backend that a fault can change, each with its methods that make other parts.
+MAKES = {
+    "driver": {"open": "device"},
+    "device": {"create_stream": "stream", "wrap_stream": "stream", "load_kernel": "kernel"},
+    "stream": {"record": "event"},
+}
+
+
+class SameLayout(ABC):  # noqa: B024
+    """Python changes an object's class only if the new one's first base is laid out alike."""
+
+
+class Broken:
+    """Puts a fault's classes in front of those of the objects that its base makes."""
+
+    def __init__(self, name, fault):
+        self.name, self._fault, self._classes = name, fault, {}
+        plugin = importlib.import_module(BASES[os.environ.get("BROKEN_BASE", fault["base"])])
+        found = defaultdict(list)
+        for kind in ("device_factories", "allocators", "command_buffers"):
+            register = lambda *given, kind=kind: found[kind].append(given)  # noqa: E731
+            getattr(plugin, f"halden_register_{kind}")(register)
+        ((self.driver,),) = found["device_factories"]
+        self.allocator = self._default(found["allocators"], self.driver.default_allocator)
+        self.commands = self._default(found["command_buffers"], self.driver.default_command_buffer)
+        self.plant("driver", self.driver).name = name
+
+    @staticmethod
+    def _default(registered, name):
+        return next(factory for _, each, factory in registered if each == name)
+
+    def plant(self, part, made):
+        base = type(made)
+        if base not in self._classes.values():
+            if base not in self._classes:
+                mixins = (self._fault[part],) if part in self._fault else ()
+                bases = SameLayout, *mixins, base
+                changed = type(base.__name__, bases, {"__module__": base.__module__})
+                for method, product in MAKES.get(part, {}).items():
+                    setattr(changed, method, self.planting(product, getattr(changed, method)))
+                if part == "driver":
+                    changed.devices = self._renaming(changed.devices)
+                    changed.describe = lambda driver, ordinal: driver.devices()[0]
+                self._classes[base] = changed
+            made.__class__ = self._classes[base]
+        return made
+
+    def planting(self, part, make):
+        return lambda *args, **named: self.plant(part, make(*args, **named))
+
+    def _renaming(self, devices):
+        listed = devices(self.driver)[0]
+        return lambda _: [attrs.evolve(listed, driver=self.name)]
+
+    def command_buffer(self, device, stream, recording):
+        change = self._fault.get("recording", lambda same: same)
+        return self.plant("commands", self.commands(device, stream, change(recording)))
+
+
+BROKEN = [Broken(name, fault) for name, fault in FAULTS.items()]
 
 
 @hookimpl
 def halden_register_device_factories(register):
-    for name, parts in FAULTS.items():
-        members = {"name": name, "open": staticmethod(parts.get("device", MockDevice))}
-        register(type("Driver", (MockDriver,), members)())
+    for each in BROKEN:
+        register(each.driver)
 
 
 @hookimpl
 def halden_register_allocators(register):
-    for name, parts in FAULTS.items():
-        register(name, "pooled", parts.get("allocator", MockAllocator))
+    for each in BROKEN:
+        name = each.driver.default_allocator
+        register(each.name, name, each.planting("allocator", each.allocator))
 
 
 @hookimpl
 def halden_register_command_buffers(register):
-    for name, parts in FAULTS.items():
-        register(name, "graph", parts.get("commands", GraphCommandBuffer))
+    for each in BROKEN:
+        register(each.name, each.driver.default_command_buffer, each.command_buffer)

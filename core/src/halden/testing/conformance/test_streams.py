@@ -186,7 +186,8 @@ def test_a_wait_holds_later_commands(direct, busy_work, way):
             copied = second.record()
             # The awaited event is unreachable by now, and the wait must outlive its reuse.
             idle.record()
-            had_its_chance = copied.wait(0.002) or not busy.wait(0)
+            copied.wait(0.002)
+            had_its_chance = not busy.wait(0)
             reach(copied)
             assert direct.read(result, 256) == pattern * 64
             if had_its_chance:
