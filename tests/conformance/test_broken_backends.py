@@ -12,14 +12,13 @@ import halden as hal
 
 BROKEN = Path(__file__).with_name("broken")
 FAULTS = runpy.run_path(str(BROKEN / "broken_faults.py"))["FAULTS"]
-#: Only threads that run at the same time can show these.
-RACES = {"plain_add", "plain_xor"}
 
 
 @pytest.mark.timeout(300)
 def test_each_fault_is_caught(run_command, tmp_path):
-    parallel = hal.device("cpu").limits.compute_units > 1
-    names = [name for name in FAULTS if "test" in FAULTS[name] and (parallel or name not in RACES)]
+    names = [name for name in FAULTS if "test" in FAULTS[name]]
+    if hal.device("cpu").limits.compute_units == 1:
+        names.remove("plain_add")  # With one thread, it is no fault.
     run_command(
         *(sys.executable, "-m", "halden", "check", "sound_mock", "-p", "broken_selection"),
         *("--tb=line", "--junit-xml=report.xml", *(f"--fault={name}" for name in names)),

@@ -15,7 +15,9 @@ from halden.backend import (
     Fill,
     Launch,
     Update,
+    ir,
 )
+from halden.backend.codegen import walk
 
 FAULTS = {f"sound_{base}": {"base": base} for base in ("mock", "cpu")}
 
@@ -423,32 +425,44 @@ class TrimsLiveBlocks:
 # Kernels and compilers
 
 
-def loses_updates(name, op):
-    """Makes one atomic a load and a store, for each lane in turn, so only threads can race."""
+COUNTER = "test_a_contended_counter_loses_no_update", {"dtype": "int32"}
 
-    def split(found):
-        old, pointer, kind, value = found.groups()
-        new = f"{op} {kind} {old}, {value}"
-        return (
-            f"{old} = load volatile {kind}, ptr {pointer}\n{old}.new = {new}\n"
-            f"store volatile {kind} {old}.new, ptr {pointer}"
-        )
 
-    @fault(name, "driver", ("test_contended_atomics_lose_no_update", {"dtype": "int32"}), "cpu")
+@fault("plain_add", "driver", COUNTER, "cpu")
+class AddsWithALoadAndAStore:
+    """It does so for each lane in turn, so only threads can race."""
+
+    def compile(self, kernel, target):
+        from halden_cpu.codegen import llvm, module
+        from halden_cpu.targets import find_target
+
+        text, notes = module.generate(kernel, find_target(target))
+        atomic = r"(%\S+) = atomicrmw add ptr (\S+), (i\d+) (\S+) monotonic"
+        plain = r"\1 = load volatile \3, ptr \2\n\1.new = add \3 \1, \4\n"
+        text = re.sub(atomic, plain + r"store volatile \3 \1.new, ptr \2", text)
+        return Binary(llvm.object_code(text, find_target(target)), notes)
+
+
+def not_atomic(name, test, op):
+    """Turns one atomic into a load and a store in the IR, so that a vector's lanes race too."""
+
+    def split(block):
+        for statement in block:
+            if isinstance(statement, ir.Atomic) and statement.op == op:
+                old, place = statement.target, (statement.memory, statement.offset)
+                yield ir.Load(old, *place)
+                yield ir.Store(*place, ir.Binary(op, old, statement.value))
+            else:
+                yield walk.map_blocks(statement, lambda inner: tuple(split(inner)))
+
+    @fault(name, "driver", test, "cpu")
     class Driver:
         def compile(self, kernel, target):
-            from halden_cpu.codegen import llvm, module
-            from halden_cpu.targets import find_target
-
-            text, notes = module.generate(kernel, find_target(target))
-            text = re.sub(
-                rf"(%\S+) = atomicrmw {op} ptr (\S+), (i\d+) (\S+) monotonic", split, text
-            )
-            return Binary(llvm.object_code(text, find_target(target)), notes)
+            return super().compile(attrs.evolve(kernel, body=tuple(split(kernel.body))), target)
 
 
-loses_updates("plain_add", "add")
-loses_updates("plain_xor", "xor")
+not_atomic("split_add", COUNTER, "add")
+not_atomic("split_xor", "test_contended_atomics_of_each_kind_lose_no_update", "xor")
 
 
 @fault("any_target", "driver", "test_an_unknown_target_is_refused")

@@ -72,7 +72,7 @@ def test_free_releases_the_memory(device, direct, memory):
         addresses.append(use_a_block())
         allocator.trim()
         if resident_bytes() - resident > nbytes / 2:
-            gc.collect()
+            gc.collect(1)  # The block may be in a cycle of new objects.
         if resident_bytes() - resident > nbytes / 2:
             growing_rounds += 1
         elif addresses[-1] in addresses[:-1]:
