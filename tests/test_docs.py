@@ -36,7 +36,9 @@ def test_samples_keep_their_line_numbers():
     [page for page in PAGES if samples_as_script(page.read_text(encoding="utf-8"))],
     ids=lambda page: page.name,
 )
-def test_samples_run(page, run_child):
+def test_samples_run(page, run_child, require_program):
+    if page.name == "codegen.md":
+        require_program("c++")
     script = samples_as_script(page.read_text(encoding="utf-8"))
     assert run_child(script, env={"HALDEN_DEVICE": "cpu"}).stderr == ""
 

@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 COMMIT = "1bc11049f3497431cf382caa75eb16e36760b88a"
 #: The parts of the suite about the interface. The rest is mostly about generated code, and slow.
-SELECTION = "test_buffers or test_command_buffers or test_launches or test_queues or test_transfers"
+PARTS = "allocators buffers command_buffers dispatches events launches queues streams transfers"
+SELECTION = " or ".join(f"test_{part}.py" for part in PARTS.split())
 
 
 @pytest.mark.timeout(900)
@@ -35,3 +36,4 @@ def test_an_old_plugin_conforms(name, run_command, require_driver, require_progr
     assert Path(loaded.strip()).is_relative_to(old)
     output = python("-m", "halden", "check", name, "-q", "-k", SELECTION)
     assert int(re.search(r"(\d+) passed", output)[1]) > 100
+    assert re.search(rf"{name}:0 lacks Device.sample_executable: \d+ skipped", output)

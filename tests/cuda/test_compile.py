@@ -8,7 +8,7 @@ import pytest
 
 import halden as hal
 from halden.backend import ArrayType, Type, codegen
-from halden.backend.streams import transfers
+from halden.backend.streams import sample, transfers
 from halden.compiler import frontend
 from halden.compiler.signature import Signature
 from halden_cuda import binaries, dialect
@@ -86,6 +86,11 @@ def test_the_conformance_kernels_compile(shadow, part):
     suite = Path(hal.__file__).parent / "testing" / "conformance"
     (path,) = suite.glob(f"test_*{part}.py")
     assert shadow(path, "-c", suite / "pytest.ini", "--device=cpu") >= 4
+
+
+def test_the_sample_for_dispatch_compiles(compiler):
+    code = compiler.compile(sample.SOURCE, Target(90), ())
+    assert set(binaries.inspect(code, Target(90))) == {sample.EXPORT.name}
 
 
 def test_the_examples_compile(shadow):

@@ -40,37 +40,59 @@ class Feature(StrEnum):
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """What a device can hold and launch. Sizes are in bytes; triples are in x, y, z order."""
+    """What a device can hold and launch. Sizes are in bytes; triples are in x, y, z order.
+
+    - `memory`: all of its device memory. By default halden leaves a sixteenth, at most 512 MiB, to
+      the driver.
+    - `max_allocation`: the largest block, of any kind of memory, that an allocator is asked for.
+    - `max_group_items`: the most work items in one group.
+    - `max_group_size`: the most work items along each axis of a group.
+    - `max_grid`: the most groups along each axis of a `dispatch`. Launches of Python kernels are
+      split to fit.
+    - `shared_memory`: the most that a kernel's own shared arrays may take, each rounded up to 8
+      bytes. A backend must leave room for the 8 bytes that `codegen.lower` may add, and for its
+      compiler's padding. With `codegen.emit_cpp`, report 16 less than the hardware has.
+    - `subgroup_size`: the work items in a subgroup, a power of two up to 64.
+    - `compute_units`: how many cores or multiprocessors it has, for choosing the size of a launch.
+    - `max_binding`: the largest binding of a `dispatch`. Python kernels take any allocation whole.
+    - `binding_alignment`: the power of two that the address of each binding of a `dispatch` must be
+      a multiple of.
+    """
 
     memory: int
     max_allocation: int
     max_group_items: int
     max_group_size: Triple
-    #: For `dispatch`. Launches of Python kernels are split to fit.
     max_grid: Triple
     shared_memory: int
     subgroup_size: int
     compute_units: int
-    #: The largest binding of a `dispatch`. Python kernels take any allocation whole.
     max_binding: int
-    #: What the address of each binding of a `dispatch` must be a multiple of.
     binding_alignment: int
 
 
 @attrs.frozen(kw_only=True)
 class DeviceInfo:
-    """One device, as its driver lists it."""
+    """One device, as its driver lists it.
+
+    - `driver`, `ordinal`: the driver's name and the device's number, which make up its URI.
+    - `name`: what people call it.
+    - `kind`: ranks it for the default device. "software" is a GPU interface emulated on the CPU,
+      which is never the default.
+    - `target`: what kernels are compiled for, such as "sm_90". With the driver's name it fixes the
+      code.
+    - `limits`: what it can hold and launch.
+    - `features`: the optional capabilities that it has.
+    - `dlpack`: DLPack's device type and id for device memory, if other libraries can address it.
+    """
 
     driver: str
     ordinal: int
     name: str
-    #: "software" is a GPU interface emulated on the CPU, which is never the default device.
     kind: Literal["discrete", "integrated", "cpu", "software"]
-    #: What kernels are compiled for, such as "sm_90". With the driver's name it fixes the code.
     target: str
     limits: Limits
     features: frozenset[Feature]
-    #: DLPack's device type and id for device memory, if other libraries can address it.
     dlpack: tuple[int, int] | None = None
 
     @property
@@ -80,14 +102,21 @@ class DeviceInfo:
 
 @attrs.frozen(kw_only=True)
 class DriverInfo:
-    """One installed plugin. `reason` says why it is unavailable, and the cure."""
+    """One installed plugin.
+
+    - `name`: the scheme of its URIs.
+    - `available`: whether it has a device that can be used.
+    - `reason`: if not, why, and the cure.
+    - `distribution`, `version`: the package that it came in.
+    - `libraries`: the native libraries found, each with its version and path.
+    - `allocators`, `command_buffers`: the names that a URI can choose from.
+    """
 
     name: str
     available: bool
     reason: str | None
     distribution: str
     version: str
-    #: The native libraries found, each with its version and path.
     libraries: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     allocators: tuple[str, ...] = ()
     command_buffers: tuple[str, ...] = ()
@@ -97,8 +126,12 @@ class DriverInfo:
 class Export:
     """One function of a precompiled executable.
 
-    `constants` counts 32-bit words. `group_size` is in x, y, z order; None leaves it to the
-    binary. `access` has one entry a binding; None means that each may be read and written.
+    - `name`: what the binary calls it.
+    - `bindings`: how many buffers it takes.
+    - `constants`: how many 32-bit words it takes.
+    - `group_size`: work items in x, y, z order. None leaves it to the binary.
+    - `access`: one entry for each binding. None means that each may be read and written.
+    - `shared_memory`: bytes of dynamic shared memory for each group.
     """
 
     name: str
@@ -106,13 +139,16 @@ class Export:
     constants: int = 0
     group_size: Triple | None = None
     access: tuple[Access, ...] | None = None
-    #: Bytes of dynamic shared memory for each group.
     shared_memory: int = 0
 
 
 @attrs.frozen
 class Frame:
-    """A place in a user's Python source. Columns count characters of `text` from zero."""
+    """A place in a user's Python source: a `line` of a `file`, within a `function`.
+
+    Lines count from one. The place is from `column` up to `end_column`, which count characters of
+    the line's `text` from zero.
+    """
 
     file: str
     line: int
@@ -124,9 +160,9 @@ class Frame:
 
 @attrs.frozen
 class MemoryStats:
-    """Bytes in use, kept for reuse, and released but still used by queued work.
+    """Bytes in use (`live`), kept for reuse (`cached`), and released but still in use (`pending`).
 
-    `peak` is the most that `live` has been.
+    Pending bytes wait for queued work. `peak` is the most that `live` has been.
     """
 
     live: int
@@ -137,7 +173,7 @@ class MemoryStats:
 
 @attrs.frozen
 class MigrationStats:
-    """Bytes copied between a context's devices, sent from initial host data, and evicted."""
+    """Bytes `moved` between a context's devices, `uploaded` as initial data, and `evicted`."""
 
     moved: int
     uploaded: int

@@ -14,6 +14,7 @@ from halden.backend import (
     Dispatch,
     Fill,
     Launch,
+    Type,
     Update,
     ir,
 )
@@ -443,26 +444,45 @@ class AddsWithALoadAndAStore:
         return Binary(llvm.object_code(text, find_target(target)), notes)
 
 
-def not_atomic(name, test, op):
-    """Turns one atomic into a load and a store in the IR, so that a vector's lanes race too."""
+def rewriting(name, test, change):
+    """Puts the statements that `change` gives, if any, in the place of each one of the IR."""
 
-    def split(block):
-        for statement in block:
-            if isinstance(statement, ir.Atomic) and statement.op == op:
-                old, place = statement.target, (statement.memory, statement.offset)
-                yield ir.Load(old, *place)
-                yield ir.Store(*place, ir.Binary(op, old, statement.value))
-            else:
-                yield walk.map_blocks(statement, lambda inner: tuple(split(inner)))
+    def rewrite(block):
+        parts = (change(each) or [walk.map_blocks(each, rewrite)] for each in block)
+        return tuple(statement for part in parts for statement in part)
 
     @fault(name, "driver", test, "cpu")
     class Driver:
         def compile(self, kernel, target):
-            return super().compile(attrs.evolve(kernel, body=tuple(split(kernel.body))), target)
+            return super().compile(attrs.evolve(kernel, body=rewrite(kernel.body)), target)
 
 
-not_atomic("split_add", COUNTER, "add")
-not_atomic("split_xor", "test_contended_atomics_of_each_kind_lose_no_update", "xor")
+def split(op):
+    """In the IR, a load and a store let the lanes of a vector race too."""
+
+    def change(statement):
+        if isinstance(statement, ir.Atomic) and statement.op == op:
+            old, place = statement.target, (statement.memory, statement.offset)
+            return ir.Load(old, *place), ir.Store(*place, ir.Binary(op, old, statement.value))
+
+    return change
+
+
+def only_one_is_true(load):
+    if isinstance(load, ir.Load) and load.target.type is Type.BOOL:
+        byte = ir.Var(f"byte_{load.target.name}", Type.U8)
+        truth = ir.Assign(load.target, ir.Compare("eq", byte, ir.Const(1, Type.U8)))
+        return ir.Load(byte, attrs.evolve(load.memory, type=Type.U8), load.offset), truth
+
+
+rewriting("split_add", COUNTER, split("add"))
+rewriting("split_xor", "test_contended_atomics_of_each_kind_lose_no_update", split("xor"))
+rewriting("strict_bools", "test_a_bool_is_one_byte_and_any_but_zero_is_true", only_one_is_true)
+add(
+    "private_import",
+    "test_the_plugin_imports_no_private_part_of_halden_and_no_exit_handler",
+    module="broken_imports",
+)
 
 
 @fault("any_target", "driver", "test_an_unknown_target_is_refused")

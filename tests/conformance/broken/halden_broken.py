@@ -48,6 +48,8 @@ class Broken:
         self.allocator = self._default(found["allocators"], self.driver.default_allocator)
         self.commands = self._default(found["command_buffers"], self.driver.default_command_buffer)
         self.plant("driver", self.driver).name = name
+        if "module" in fault:
+            type(self.driver).__module__ = importlib.import_module(fault["module"]).__name__
 
     @staticmethod
     def _default(registered, name):

@@ -5,7 +5,7 @@ Each function takes the kernel that `DeviceFactory.compile` was given.
 - A backend that loops over work items itself calls `lower`, or for `over=` kernels `split_rows`.
   If its vectors cross rows, it also calls `prove_launch`.
 - A backend with a grid of groups calls `to_grid`, and launches as the `Plan` says. If its compiler
-  takes C++, `emit_cpp` writes that.
+  takes C++, `emit_cpp` writes that. docs/codegen.md has an example.
 
 Lowered IR has no node that `ir` marks high level. A variable may be assigned by several statements.
 """

@@ -40,7 +40,10 @@ Table: TypeAlias = NDArray[np.uint64]
 # The three transfers are not frozen only because that would triple the cost of making one.
 @attrs.define(unsafe_hash=True)
 class Fill:
-    """Repeats 1, 2, 4 or 8 bytes. `nbytes` is a multiple of that; `dst` may be unaligned."""
+    """Repeats a `pattern` of 1, 2, 4 or 8 bytes, starting at the address `dst`.
+
+    `nbytes` is a multiple of the pattern's length. The address may be unaligned.
+    """
 
     dst: int
     nbytes: int
@@ -49,12 +52,15 @@ class Fill:
 
 @attrs.define(unsafe_hash=True)
 class Copy:
-    """The ranges do not overlap. Either may be in any kind of memory, and unaligned."""
+    """Copies `nbytes` from the address `src` to the address `dst`.
+
+    The ranges do not overlap. Either may be in any kind of memory, and unaligned. `peer` is the
+    device that the source is on, if it is another. See `Device.can_copy_from`.
+    """
 
     dst: int
     src: int
     nbytes: int
-    #: The device that `src` is on, if it is another. See `Device.can_copy_from`.
     peer: Device | None = None
 
 
@@ -64,7 +70,7 @@ MAX_UPDATE = 4096
 
 @attrs.define(unsafe_hash=True)
 class Update:
-    """Writes a few host bytes. `dst` may be unaligned."""
+    """Writes `data`, at most `MAX_UPDATE` bytes, to the address `dst`, which may be unaligned."""
 
     dst: int
     data: bytes
@@ -72,7 +78,7 @@ class Update:
 
 @attrs.frozen
 class Launch:
-    """Runs a Python kernel. `words` follows `function.info.word_format`."""
+    """Runs the Python kernel `function`. Its `words` follow `function.info.word_format`."""
 
     function: KernelFunction
     words: tuple[Any, ...]
@@ -84,10 +90,14 @@ class Launch:
 
 @attrs.frozen
 class Dispatch:
-    """Runs a precompiled function. `bindings` holds addresses and `sizes` their byte counts.
+    """Runs a precompiled `function`.
 
-    `grid` counts groups in x, y, z order. On a device with `Feature.INDIRECT_DISPATCH` it may
-    be the address of three uint32, to be read when the command runs.
+    - `bindings`: an address for each binding, which may be anywhere in an allocation that
+      `Limits.binding_alignment` and `Function.alignment` allow.
+    - `sizes`: the bytes of each binding.
+    - `constants`: four bytes for each constant of the export.
+    - `grid`: how many groups, in x, y, z order. On a device with `Feature.INDIRECT_DISPATCH` it may
+      be the address of three uint32, to be read when the command runs. Those may be zero.
     """
 
     function: Function
@@ -104,22 +114,24 @@ Command: TypeAlias = Fill | Copy | Update | Launch | Dispatch
 class Recording:
     """A list of commands, with all that can change between submissions gathered in a table.
 
-    The table is an array of 8-byte words. Word 0 is the address of the status block. The words
-    of command `i` start at `offsets[i]`; equal commands may share theirs:
+    `commands` is in an order that is valid to run. `after` has, for each, the positions of the
+    earlier commands that it must follow. Others may overlap with it.
+
+    The table is an array of `table_words` 8-byte words. Word 0 is the address of the status block.
+    `offsets` says, in words, where each command's own start; equal commands may share theirs:
 
     - `Fill`, `Update`: dst
     - `Copy`: dst, src
     - `Launch`: all of its words
     - `Dispatch`: each binding, then the grid's address if it is indirect
 
-    Sizes, launch shapes and array shapes never change. Where `rebindable[i]` is false, only a
-    launch's first word does, so native code may hold the other words by value, and in place of
-    the first the address of its own copy of word 0. Where it is true, `commands[i]` holds
-    placeholders.
+    Sizes, launch shapes and array shapes never change. Where a command's entry in `rebindable` is
+    false, only a launch's first word does, so native code may hold the other words by value, and
+    in place of the first the address of its own copy of word 0. Where it is true, the command
+    holds placeholders.
     """
 
     commands: tuple[Command, ...]
-    #: The earlier commands that each must follow. Others may overlap with it.
     after: tuple[tuple[int, ...], ...]
     offsets: tuple[int, ...]
     rebindable: tuple[bool, ...]
@@ -174,7 +186,10 @@ class Stream(ABC):
 
     @abstractmethod
     def record(self, timed: bool = False) -> Event:
-        """Must return the point after all that is queued so far. *Serialised.*"""
+        """Must return the point after all that is queued so far. *Serialised.*
+
+        That includes waits for other streams, and excludes what is queued later.
+        """
 
     @abstractmethod
     def wait_event(self, event: Event) -> None:
@@ -208,19 +223,23 @@ class Stream(ABC):
 
 @attrs.frozen(eq=False)
 class Allocation:
-    """A block of memory, aligned to 256 bytes if its allocator is pooled.
+    """A block of memory.
 
-    Commands and kernels name it by `address`. An API without pointers invents addresses that no
-    two live blocks of a device share. `host` points to pinned and mapped memory.
+    - `address`: what commands and kernels name it by, a multiple of 256 if its allocator is pooled.
+      They add byte offsets to it. An API without pointers invents addresses that no two live blocks
+      of a device share.
+    - `nbytes`: its size, at least what was asked for.
+    - `memory`: the kind that was asked for.
+    - `host`: where the host reads and writes it. Pinned and mapped memory must have this.
+    - `coherent`: if false, the core brackets host access with `Allocator.invalidate` and `flush`.
+    - `handle`: the backend's own.
     """
 
     address: int
     nbytes: int
     memory: MemoryKind
     host: int | None = None
-    #: If false, the core brackets host access with `Allocator.invalidate` and `flush`.
     coherent: bool = True
-    #: The backend's own.
     handle: Any = None
 
 
@@ -229,9 +248,10 @@ class Allocator(ABC):
 
     "pinned" is host memory that is fast to copy and for the host to read. "mapped" is host
     memory that kernels use in place.
+
+    If `pooled` is false, the core asks for exact sizes, and frees blocks instead of reusing them.
     """
 
-    #: If false, the core asks for exact sizes, and frees blocks instead of reusing them.
     pooled: ClassVar[bool] = True
 
     @abstractmethod
@@ -250,7 +270,10 @@ class Allocator(ABC):
         return None
 
     def flush(self, allocation: Allocation, offset: int, nbytes: int) -> None:  # noqa: B027
-        """For memory that is not coherent, must show host writes to the device."""
+        """For memory that is not coherent, must show host writes to the device.
+
+        Here and in `invalidate`, `offset` counts bytes from the start of the allocation.
+        """
 
     def invalidate(self, allocation: Allocation, offset: int, nbytes: int) -> None:  # noqa: B027
         """For memory that is not coherent, must show device writes to the host."""
@@ -295,10 +318,13 @@ class ReplayCommandBuffer(CommandBuffer):
 
 @attrs.frozen
 class Binary:
-    """A compiled Python kernel. It is stored on disk, so it holds no address of this process."""
+    """A compiled Python kernel. It is stored on disk, so it holds no address of this process.
+
+    `code` is in any format that `Device.load_kernel` takes. `notes` holds whatever else that needs,
+    as JSON values.
+    """
 
     code: bytes
-    #: Whatever else loading needs, as JSON values.
     notes: Mapping[str, Any] = attrs.field(factory=dict)
 
 
@@ -306,7 +332,7 @@ PreparedLauncher: TypeAlias = tuple[memoryview, Callable[[Any, tuple[int, ...]],
 
 
 class KernelFunction(ABC):
-    """A Python kernel, loaded on one device."""
+    """A Python kernel, loaded on one device. `info` is what `Device.load_kernel` was given."""
 
     info: KernelInfo
 
@@ -339,12 +365,14 @@ class KernelFunction(ABC):
 
 
 class Function:
-    """One function of a precompiled executable. Backends subclass it to add their handle."""
+    """One function of a precompiled executable. Backends subclass it to add their handle.
+
+    Its `export` has the group size filled in. `alignment` is what its code assumes of each
+    binding's address, in bytes, beyond `Limits.binding_alignment`.
+    """
 
     def __init__(self, export: Export, alignment: int = 1) -> None:
-        #: With `group_size` filled in.
         self.export = export
-        #: What its code assumes of each binding's address, beyond `Limits.binding_alignment`.
         self.alignment = alignment
 
 
@@ -361,7 +389,7 @@ class Executable(ABC):
 
 
 class Device(ABC):
-    """An open device. It lives as long as the process."""
+    """An open device, which `info` describes. It lives as long as the process."""
 
     info: DeviceInfo
 
@@ -426,16 +454,19 @@ class Device(ABC):
 
 
 class DeviceFactory(ABC):
-    """A driver. Creating one is cheap and loads no vendor library."""
+    """A driver. Creating one is cheap and loads no vendor library.
 
-    #: The scheme of its URIs: lower-case letters, digits and underscores.
+    - `name`: the scheme of its URIs, in lower-case letters, digits and underscores.
+    - `default_allocator`, `default_command_buffer`: the registered names that a plain URI gets.
+    - `survives_fork`: whether a forked child can open devices after its parent has used the driver.
+    - `binary_version`: must rise when `load_kernel` can no longer take what an earlier `compile`
+      made, so that old bundles are refused instead of run.
+    """
+
     name: ClassVar[str]
     default_allocator: ClassVar[str]
     default_command_buffer: ClassVar[str]
-    #: Whether a forked child can open devices after its parent has used the driver.
     survives_fork: ClassVar[bool] = False
-    #: Must rise when `load_kernel` can no longer take what an earlier `compile` made, so that
-    #: old bundles are refused instead of run.
     binary_version: ClassVar[int] = 1
 
     @abstractmethod

@@ -20,7 +20,7 @@ from halden.compiler.signature import KernelInfo, Type
 
 @attrs.frozen(eq=False)
 class Const:
-    """A value that `type` holds exactly. 0.0 and -0.0 differ, and nan equals nan."""
+    """A `value` that `type` holds exactly. 0.0 and -0.0 differ, and nan equals nan."""
 
     value: bool | int | float
     type: Type
@@ -40,9 +40,9 @@ class Const:
 class Var:
     """A variable of one work item, in scope throughout the kernel and assigned before any use.
 
-    The name is unique in its kernel, matches `[a-z][a-z0-9_]*` and ends in a digit, so it is
-    safe in generated code. Only variables that merge at branches or around loops are assigned
-    by more than one statement.
+    The `name` is unique in its kernel, matches `[a-z][a-z0-9_]*` and ends in a digit, so it is safe
+    in generated code. The `type` never changes. Only variables that merge at branches or around
+    loops are assigned by more than one statement.
     """
 
     name: str
@@ -54,10 +54,14 @@ IdKind = Literal["global", "local", "group", "lane", "subgroup_size"]
 
 @attrs.frozen
 class Id:
-    """The work item's place. Axes are in C order; "lane" and "subgroup_size" ignore theirs.
+    """The work item's place along `axis`, in C order, as an int64 from zero.
 
-    An `over=` kernel has only "global", and a group kernel has all the others. Subgroups are
-    runs of consecutive items of a group in C order; the last may be partial.
+    The `kind` "global" is its place in the launch, "local" its place in its group, and "group" the
+    group's in the launch. "lane" is its place in its subgroup and "subgroup_size" the size of a
+    full one; these two ignore the axis.
+
+    An `over=` kernel has only "global", and a group kernel has all the others. Subgroups are runs
+    of consecutive items of a group in C order; the last may be partial.
     """
 
     kind: IdKind
@@ -73,7 +77,10 @@ UnaryOp = Literal["neg", "not", "abs", "popcount", "clz"]
 
 @attrs.frozen(cache_hash=True)
 class Unary:
-    """Integers wrap. "not" is logical on bool and bitwise on integers. clz(0) is the width."""
+    """Applies `op` to `value`, giving the same type. Integers wrap.
+
+    "not" is logical on bool and bitwise on integers. clz(0) is the width.
+    """
 
     op: UnaryOp
     value: Expr
@@ -91,7 +98,9 @@ BinaryOp = Literal[
 
 @attrs.frozen(cache_hash=True)
 class Binary:
-    """Integers wrap. Floats follow IEEE 754, and an add may fuse with a multiply.
+    """`left` `op` `right`, where both and the result have the one `type`.
+
+    Integers wrap. Floats follow IEEE 754, and an add may fuse with a multiply.
 
     - "div" and "rem" truncate on integers. Their divisor is never 0, nor -1 when signed.
       "rem" does not take floats.
@@ -117,7 +126,7 @@ CompareOp = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 
 @attrs.frozen(cache_hash=True)
 class Compare:
-    """With a nan, only "ne" is true. Bools take only "eq" and "ne"."""
+    """The bool `left` `op` `right`. With a nan, only "ne" is true. Bools take "eq" and "ne"."""
 
     op: CompareOp
     left: Expr
@@ -130,6 +139,8 @@ class Compare:
 
 @attrs.frozen(cache_hash=True)
 class Select:
+    """`then` if the bool `condition` is true, and else `otherwise`. Both may be computed."""
+
     condition: Expr
     then: Expr
     otherwise: Expr
@@ -141,7 +152,7 @@ class Select:
 
 @attrs.frozen(cache_hash=True)
 class Cast:
-    """Converts by value: integers wrap, floats round to nearest even, and to bool is `!= 0`.
+    """Converts `value` to `type`: integers wrap, floats round to nearest even, to bool is `!= 0`.
 
     Float to integer truncates. If that does not fit, the result is some value of the type.
     """
@@ -152,7 +163,7 @@ class Cast:
 
 @attrs.frozen(cache_hash=True)
 class Bitcast:
-    """The same bits as another type of the same width. Neither type is bool."""
+    """The bits of `value` as another `type` of the same width. Neither type is bool."""
 
     value: Expr
     type: Type
@@ -171,7 +182,11 @@ LIBRARY_MATH = frozenset({
 
 @attrs.frozen(cache_hash=True)
 class Math:
-    """A math function. The arguments and the result are all float32 or all float64."""
+    """The function `name`, of `PRIMITIVE_MATH` or `LIBRARY_MATH`, with C's meaning.
+
+    The `args` and the result are all float32 or all float64. Every backend implements the primitive
+    functions, correctly rounded. Lowering expands the others, unless told to leave them.
+    """
 
     name: str
     args: tuple[Expr, ...]
@@ -183,7 +198,7 @@ class Math:
 
 @attrs.frozen(cache_hash=True)
 class Wrap:
-    """Python's rule for an int64 index: `index + extent` if it is negative. *High level.*"""
+    """Python's rule for an int64 `index`: it adds `extent` if it is negative. *High level.*"""
 
     index: Expr
     extent: Expr
@@ -195,7 +210,10 @@ class Wrap:
 
 @attrs.frozen(cache_hash=True)
 class InBounds:
-    """`-extent <= index < extent`, for int64 and an extent of 0 or more. *High level.*"""
+    """Whether `-extent <= index < extent`. *High level.*
+
+    `index` and `extent` are int64, and the extent is 0 or more.
+    """
 
     index: Expr
     extent: Expr
@@ -209,24 +227,40 @@ Expr: TypeAlias = (
     Const | Var | Id | Unary | Binary | Compare | Select | Cast | Bitcast | Math | Wrap | InBounds
 )
 
-# Memory. Accesses name an int64 offset in elements. A bool takes one byte, and any byte
-# but zero loads as true.
+# Memory
 
 
 @attrs.frozen
 class Global:
-    """Device memory at a uint64 address, aligned for `type`. Any two may overlap."""
+    """Device memory, seen as an array. Any two may overlap, even if their types differ.
+
+    - `address`: a uint64 variable that holds the address, in bytes, of the element at offset 0. It
+      is aligned for the type, and may lie anywhere in an allocation. It is a word of the launch, or
+      for system memory it may have been loaded from memory.
+    - `type`: that of the elements, which follow each other with no padding. A bool takes one byte:
+      any byte but zero loads as true, and true is stored as 1.
+    - `system`: whether it is mapped memory through which the kernel reports to the host. Only
+      lowering makes such memory, and its atomics are on uint32. Every load and store must really
+      happen, as if volatile. Its atomics acquire and release, where all others are relaxed. They
+      must be atomic among all the device's work items, but the host only loads and stores. Only
+      with `Feature.HOSTCALL` must the host and the kernel see each other's writes before the kernel
+      ends.
+    """
 
     address: Var
     type: Type
-    #: Mapped memory that the host may touch while the kernel runs. Atomics on it have system
-    #: scope, and acquire and release. All other atomics are relaxed.
     system: bool = False
 
 
 @attrs.frozen
 class Scratch:
-    """An array of one group ("shared") or of one work item ("local"). Named like a `Var`."""
+    """An array that lasts for one launch, and whose contents are undefined at first.
+
+    - `name`: unique and safe, like that of a `Var`.
+    - `type`: that of the elements.
+    - `size`: how many elements, not bytes, it has.
+    - `space`: "shared" gives each group its own, and "local" each work item.
+    """
 
     name: str
     type: Type
@@ -241,12 +275,20 @@ Memory: TypeAlias = Global | Scratch
 
 @attrs.frozen
 class Assign:
+    """Sets the variable `target` to `value`."""
+
     target: Var
     value: Expr
 
 
 @attrs.frozen
 class Load:
+    """Sets `target` to an element of `memory`.
+
+    The `offset` is an int64 that counts elements, not bytes. It is negative where a view of global
+    memory runs backwards.
+    """
+
     target: Var
     memory: Memory
     offset: Expr
@@ -254,6 +296,11 @@ class Load:
 
 @attrs.frozen
 class Store:
+    """Writes `value` to an element of `memory`, and touches no other byte.
+
+    The `offset` is an int64 that counts elements, as in `Load`.
+    """
+
     memory: Memory
     offset: Expr
     value: Expr
@@ -264,10 +311,12 @@ AtomicOp = Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas", "
 
 @attrs.frozen
 class Atomic:
-    """Updates a 32 or 64-bit element of global or shared memory; `target` gets the old value.
+    """Updates a 32 or 64-bit element of global or shared `memory`; `target` gets the old value.
 
-    "cas" stores `value` if the element's bits are those of `expected`. "load" ignores `value`.
-    Floats take "add", "exchange", "cas" and "load"; their "min" and "max" are *high level*.
+    The `offset` is an int64 that counts elements, as in `Load`. The `op` combines the element with
+    `value`. "exchange" stores that, "cas" stores it if the element's bits are those of `expected`,
+    and "load" ignores it. Floats take "add", "exchange", "cas" and "load"; their "min" and "max"
+    are *high level*.
     """
 
     target: Var
@@ -280,6 +329,8 @@ class Atomic:
 
 @attrs.frozen
 class If:
+    """Runs the block `then` if the bool `condition` is true, and else the block `otherwise`."""
+
     condition: Expr
     then: Block
     otherwise: Block = ()
@@ -332,12 +383,13 @@ SubgroupOp = Literal["shuffle", "ballot", "add", "min", "max"]
 
 @attrs.frozen
 class Subgroup:
-    """An exchange within each subgroup. All items of a group reach it together.
+    """An exchange within each subgroup, which sets `target`. All items of a group reach it
+    together.
 
-    "shuffle" gives the `value` of the int64 `lane`, modulo the subgroup size; a lane missing
-    from a partial subgroup gives some value. "ballot" turns a bool into a uint64 with a bit a
-    lane. The rest reduce over the subgroup, and give every lane the result; a nan wins "min"
-    and "max". Except for "ballot", values are 32 or 64 bits wide.
+    The `op` "shuffle" gives the `value` of the int64 `lane`, modulo the subgroup size; a lane
+    missing from a partial subgroup gives some value. "ballot" turns a bool into a uint64 with a bit
+    a lane. The rest reduce over the subgroup, and give every lane the result; a nan wins "min" and
+    "max". Except for "ballot", values are 32 or 64 bits wide.
     """
 
     target: Var
@@ -348,7 +400,10 @@ class Subgroup:
 
 @attrs.frozen
 class Check:
-    """Unless `condition` holds, reports `info.sites[site]` and stops the item. *High level.*"""
+    """Unless `condition` holds, reports a failure and stops the item. *High level.*
+
+    `site` is a position in `info.sites`, whose message the `values` complete.
+    """
 
     condition: Expr
     site: int
@@ -357,7 +412,10 @@ class Check:
 
 @attrs.frozen
 class Print:
-    """Appends `info.sites[site]` to the queue's output. *High level.*"""
+    """Appends text to the queue's output. *High level.*
+
+    `site` is a position in `info.sites`, whose text the `values` complete.
+    """
 
     site: int
     values: tuple[Expr, ...] = ()
@@ -365,7 +423,11 @@ class Print:
 
 @attrs.frozen
 class HostCall:
-    """Calls the Python function of `info.sites[site]` and waits for it. *High level.*"""
+    """Calls a Python function with `values`, and waits for it. *High level.*
+
+    `site` is a position in `info.sites`, which names the function. `target`, if any, gets its
+    result.
+    """
 
     target: Var | None
     site: int
@@ -383,8 +445,12 @@ Block: TypeAlias = tuple[Statement, ...]
 class Kernel:
     """What one work item does. Items of an `over=` kernel may run in any order or interleaved.
 
-    `words` holds one variable for each word of the launch (see `KernelInfo.word_types`). They
-    are never assigned.
+    - `info`: how it is called.
+    - `words`: one variable for each word of the launch (see `KernelInfo.word_types`). They are
+      never assigned. A scalar argument is widened to 8 bytes: a float to float64, and a bool or an
+      integer to int64, unless it is uint64. Strides count elements.
+    - `body`: its statements.
+    - `scratch`: every shared and local array that they use.
     """
 
     info: KernelInfo

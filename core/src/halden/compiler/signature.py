@@ -59,7 +59,7 @@ class Type(Enum):
 
 @attrs.frozen(cache_hash=True)
 class ScalarType:
-    """A weak scalar is a Python bool, int or float; the others are NumPy scalars."""
+    """A number of some `type`. If `weak`, it is a Python bool, int or float, and else NumPy's."""
 
     type: Type
     weak: bool = False
@@ -67,7 +67,10 @@ class ScalarType:
 
 @attrs.frozen(cache_hash=True)
 class ArrayType:
-    """Layout "c" is C-contiguous; "rows" has a last stride of one element; "any" is the rest."""
+    """An array of `ndim` axes, whose elements have the given `type`.
+
+    The `layout` "c" is C-contiguous; "rows" has a last stride of one element; "any" is the rest.
+    """
 
     type: Type
     ndim: int
@@ -93,12 +96,19 @@ class Signature:
 
 @attrs.frozen
 class Parameter:
+    """One parameter of a kernel.
+
+    - `name`: what the user's function calls it.
+    - `type`: what the kernel was specialised on.
+    - `reads`, `writes`: whether the kernel may read, and may write, an array's elements.
+    - `bounds`: the inclusive range of a Python int that every work item converts to a narrower
+      type. The launch raises OverflowError for a value outside it.
+    """
+
     name: str
     type: ArgumentType
     reads: bool = False
     writes: bool = False
-    #: The inclusive range of a Python int that every work item converts to a narrower type.
-    #: The launch raises OverflowError for a value outside it.
     bounds: tuple[int, int] | None = None
 
 
@@ -132,7 +142,18 @@ class Site:
 
 @attrs.frozen(slots=False)
 class KernelInfo:
-    """The calling convention of one specialised kernel. `name` is a user's text."""
+    """The calling convention of one specialised kernel.
+
+    - `name`: a user's text, so it is not safe in generated code.
+    - `parameters`: in the order in which their words follow the launch shape.
+    - `rank`: how many axes the launch shape has.
+    - `group_size`: the work items of a group, in C order. It is None for an `over=` kernel.
+    - `location`: where the kernel is defined.
+    - `sites`: its checks, prints and host calls, which the IR and the device name by position.
+    - `features`: what a device must declare to run it.
+    - `shared_bytes`: the size of its own shared arrays, each rounded up to 8 bytes.
+    - `prints`: whether it calls `print`.
+    """
 
     name: str
     parameters: tuple[Parameter, ...]
@@ -140,7 +161,6 @@ class KernelInfo:
     group_size: tuple[int, ...] | None
     location: Frame
     sites: tuple[Site, ...] = ()
-    #: What a device must declare to run it.
     features: frozenset[Feature] = frozenset()
     shared_bytes: int = 0
     prints: bool = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import json
 import struct
 import time
@@ -16,11 +15,10 @@ import halden as hal
 from halden import backend
 from halden.backend import Allocation, Command, Event, KernelFunction, MemoryKind, ir
 from halden.compiler import status
-from halden.compiler.signature import ArgumentType, Signature
-from halden.runtime.api.kernel import PythonKernel, translate
-from halden.runtime.base.device_state import DeviceState
+from halden.runtime.api.kernel import PythonKernel
 from halden.runtime.base.process import LOCK
-from halden.runtime.commands import compiling, opening
+from halden.runtime.commands import opening
+from halden.runtime.commands.call import take_views
 
 _PATIENCE_SECONDS = 60
 
@@ -32,9 +30,9 @@ def reach(event: Event) -> None:
             raise TimeoutError(f"an event was not reached in {_PATIENCE_SECONDS} s")
 
 
-def kernel_ir(kernel: PythonKernel, *arguments: ArgumentType) -> ir.Kernel:
+def kernel_ir(kernel: PythonKernel, *arguments: Any) -> ir.Kernel:
     """What `DeviceFactory.compile` gets for a launch over one axis."""
-    return translate(kernel, Signature(arguments, 1)).kernel
+    return kernel._translate_call(arguments, {"over": 1}).kernel
 
 
 class DirectStream:
@@ -62,13 +60,6 @@ class DirectStream:
 
     def finish(self) -> None:
         reach(self.record())
-
-
-@functools.cache
-def _loaded(state: DeviceState, kernel: PythonKernel, *arguments: ArgumentType) -> KernelFunction:
-    code = kernel_ir(kernel, *arguments)
-    binary = compiling.compile_cached(state.driver, code, state.info.target)
-    return state.native.load_kernel(binary, code.info)
 
 
 class DirectDevice:
@@ -118,9 +109,11 @@ class DirectDevice:
         self._releases.callback(stream.native.close)
         return stream
 
-    def kernel(self, kernel: PythonKernel, *arguments: ArgumentType) -> KernelFunction:
-        """It is loaded once, and stays loaded."""
-        return _loaded(self._state, kernel, *arguments)
+    def kernel(self, kernel: PythonKernel, *arguments: Any) -> KernelFunction:
+        """The function that the core launches over one axis for arguments like these."""
+        values = list(arguments)
+        take_views(values)
+        return kernel._caller.variants.find(self._state, values, 1, None).function
 
     def load_stored(self, binary: backend.Binary, info: backend.KernelInfo) -> KernelFunction:
         """Loads a binary as it would come back from the compile cache."""

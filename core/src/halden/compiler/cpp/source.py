@@ -41,7 +41,9 @@ def emit_cpp(
 ) -> str:
     """Source that includes nothing and holds no text of the user's.
 
-    Each entry point costs the vendor's compiler a copy of the body.
+    Each entry point takes one struct of 8-byte words by value. That of `VALUE_ENTRY` holds the
+    launch's words and then the plan's extra words. That of `TABLE_ENTRY` holds the device address
+    of the launch's words and then the extra words. Each costs the compiler a copy of the body.
     """
     if unknown := set(entries) - {VALUE_ENTRY, TABLE_ENTRY}:
         raise ValueError(f"no entry point {sorted(unknown)}; use {VALUE_ENTRY} or {TABLE_ENTRY}")

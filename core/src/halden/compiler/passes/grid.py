@@ -36,25 +36,37 @@ _MAX_GROUP_ITEMS = 1 << THREAD_SHIFT // 2
 
 @attrs.frozen
 class GridTarget:
-    """The limits of a device, in x, y, z order, and how to use it for `over=` kernels."""
+    """The limits of a device, and how to use it for `over=` kernels. Triples are in x, y, z order.
+
+    - `max_grid`: the most groups along each axis of one launch. The plan splits larger launches.
+    - `max_group_size`: the most threads along each axis of a group. An explicit group that exceeds
+      it is laid out along x instead.
+    - `max_group_items`: the most threads in a group. A larger explicit group raises
+      `UnsupportedError`.
+    - `max_axis_items`: the most threads along one axis of a whole grid, where that is limited too.
+    - `group_items`: the threads in each group of an `over=` kernel, as far as the limits above and
+      1,024 allow.
+    - `item_bytes`: how much of each array one thread of an `over=` kernel handles, if its body is
+      light. Elements count as at most 4 bytes, so 16 gives a thread up to 4 items of float32 or
+      float64, or 16 of uint8. Zero gives it one item.
+    """
 
     max_grid: Triple
     max_group_size: Triple = (1024, 1024, 64)
     max_group_items: int = 1024
-    #: The most threads along one axis of a grid, where that is limited too.
     max_axis_items: int | None = None
-    #: The threads of a group.
     group_items: int = 256
-    #: How much of each array a thread handles, if its body is light. Zero gives it one item.
     item_bytes: int = 16
 
 
 @attrs.frozen
 class GridKernel:
-    """A lowered kernel in which the axes 0, 1 and 2 of "local" and "group" ids are x, y and z.
+    """What `to_grid` gives.
 
-    It has no "global" id. Its group size is the plan's, whatever its `info` says, and its words
-    are those of the launch and then the plan's extra ones.
+    - `kernel`: lowered IR for one thread. The axes 0, 1 and 2 of its "local" and "group" ids are x,
+      y and z, and it has no "global" id. Its group size is the plan's, whatever its `info` says.
+      Its words are those of the launch and then the plan's extra ones.
+    - `plan`: how to launch it.
     """
 
     kernel: ir.Kernel
@@ -64,7 +76,11 @@ class GridKernel:
 def to_grid(
     kernel: ir.Kernel, target: GridTarget, native_math: Collection[str] = frozenset()
 ) -> GridKernel:
-    """Lowers a kernel for a GPU. Functions in `native_math` stay."""
+    """Does all that `lower` does, and maps the kernel's work items onto a GPU's threads.
+
+    It takes the kernel as `DeviceFactory.compile` got it. The functions of `ir.LIBRARY_MATH` that
+    are in `native_math` stay, and the others become arithmetic.
+    """
     lowering = Lowering(kernel, native_math, ID_LIMIT)  # The plan refuses longer axes.
     if kernel.info.group_size is None:
         plan, extra, body = _Items(lowering, target).build()

@@ -142,17 +142,19 @@ def lower(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) -> ir.K
 
 @attrs.frozen
 class Rows:
-    """An `over=` kernel, for a backend that runs it a row of the last axis at a time."""
+    """An `over=` kernel, for a backend that runs it a row of the last axis at a time.
 
-    #: The lowered kernel, which is right for any item.
+    - `kernel`: the lowered kernel, which is right for any item.
+    - `setup`: assignments, to run once a row. They read the words and the ids of the other axes.
+    - `start`, `stop`: positions in the row. After `setup`, `0 <= start <= stop <=` its length.
+    - `fast`: a lowered body that is right for the items from `start` up to `stop`. It holds no
+      check, negative index or boundary test that could be decided for all of them at once.
+    """
+
     kernel: ir.Kernel
-    #: Assignments, to run once a row. They read the words and the ids of the other axes.
     setup: ir.Block
-    #: After `setup`, `0 <= start <= stop <=` the length of the row.
     start: ir.Expr
     stop: ir.Expr
-    #: A lowered body that is right for the items from `start` up to `stop`. It holds no check,
-    #: negative index or boundary test that could be decided for all of them at once.
     fast: ir.Block
 
 
@@ -182,13 +184,15 @@ def split_rows(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) ->
 
 @attrs.frozen
 class Proof:
-    """A body for every item of an `over=` launch, and the test of whether a launch may use it."""
+    """A body for every item of an `over=` launch, and the test of whether a launch may use it.
 
-    #: Assignments that read only the words.
+    - `setup`: assignments that read only the words.
+    - `safe`: a bool that `setup` assigns.
+    - `fast`: like `Rows.fast`, and right for all items if `safe` holds.
+    """
+
     setup: ir.Block
-    #: A bool that `setup` assigns.
     safe: ir.Var
-    #: Like `Rows.fast`, and right for all items if `safe` holds.
     fast: ir.Block
 
 

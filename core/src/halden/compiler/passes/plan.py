@@ -31,9 +31,13 @@ _WARP = 32
 
 
 class GridLaunch(NamedTuple):
-    #: Groups in x, y, z order.
+    """One launch of the hardware, with groups of `Plan.group_size`.
+
+    - `grid`: how many groups, in x, y, z order.
+    - `words`: the extra words, each an int64, to pass after the words of the whole launch.
+    """
+
     grid: Triple
-    #: The extra words, each an int64.
     words: tuple[int, ...]
 
 
@@ -52,23 +56,34 @@ def _triple(values: Any) -> Triple:
 
 @attrs.frozen(kw_only=True)
 class Plan:
-    """How to launch a kernel from `to_grid`. Triples are in x, y, z order."""
+    """How to launch a kernel from `to_grid`. Triples are in x, y, z order.
+
+    A backend needs only `group_size`, `extra_words` and `launches`. It stores the plan in
+    `Binary.notes` with `to_json`.
+
+    - `rank`: how many axes the launch shape has.
+    - `group_size`: the threads of every group. The code is right for no other size.
+    - `max_grid`: the most groups along each axis of one hardware launch.
+    - `items`: how many work items each thread of an `over=` kernel runs. It is None for a kernel
+      with explicit groups, whose launch shape counts those.
+    - `columns`: whether a thread's items are always in adjacent rows, because they share loads.
+    """
 
     rank: int
     group_size: Triple = attrs.field(converter=_triple)
     max_grid: Triple = attrs.field(converter=_triple)
-    #: The items of each thread of an `over=` kernel. None if the launch shape counts groups.
     items: int | None
-    #: Whether a thread's items are always in adjacent rows, because they share loads.
     columns: bool = False
 
     @property
     def extra_words(self) -> int:
+        """How many `GridLaunch.words` there are."""
         if self.items is None or self.rank == 1:
             return self.rank
         return 3 * self.rank + max(self.rank - 3, 0)
 
     def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, which `from_json` takes."""
         fields = attrs.asdict(self)
         return fields | {name: list(fields[name]) for name in ("group_size", "max_grid")}
 
@@ -77,7 +92,11 @@ class Plan:
         return cls(**fields)
 
     def launches(self, shape: tuple[int, ...]) -> tuple[GridLaunch, ...]:
-        """Independent launches that run each item once. They depend on `shape` alone."""
+        """Independent launches that run each item once. They depend on `shape` alone.
+
+        `shape` is the launch shape as the words hold it, in C order. One that is too large raises
+        `UnsupportedError`.
+        """
         if min(shape) <= 0:
             return ()
         tile = self._tile(shape)

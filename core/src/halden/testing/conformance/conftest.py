@@ -8,7 +8,7 @@ import time
 import pytest
 
 import halden as hal
-from halden.backend import ArrayType, Fill, Launch, ScalarType, Type
+from halden.backend import Fill, Launch
 from halden.testing.conformance.workloads import MAX_ROUNDS, PATIENCE, as_bytes, spin, split_rounds
 from halden.testing.direct import DirectDevice
 
@@ -83,8 +83,7 @@ def busy_work(device, direct):
     returned while the work was still running. A stalled host can spoil one attempt, so the test
     fails only if the loop ends, which is after several long ones.
     """
-    number = ScalarType(Type.I64, weak=True)
-    function = direct.kernel(spin, ArrayType(Type.U8, 1), number, number)
+    function = direct.kernel(spin, hal.empty(1, "uint8"), 0, 0)
     data = direct.allocate(256, "device")
 
     def attempts(stream):

@@ -11,7 +11,7 @@ import pytest
 
 import halden as hal
 from halden.backend import Launch
-from halden.testing.conformance.workloads import AFFINE_TYPES, affine
+from halden.testing.conformance.workloads import affine, ints
 from halden.testing.direct import kernel_ir
 
 IMPORT = re.compile(
@@ -45,7 +45,7 @@ def test_the_plugin_imports_no_private_part_of_halden_and_no_exit_handler(direct
 @pytest.mark.each_command_buffer
 def test_no_object_has_a_finalizer(direct):
     stream, block = direct.stream(), direct.allocate(256)
-    function, array = direct.kernel(affine, *AFFINE_TYPES), (block.address, 64)
+    function, array = direct.kernel(affine, ints(), ints(), 1, 1), (block.address, 64)
     launch = Launch(function, (direct.status, 1, *array, *array, 1, 1))
     commands, _ = direct.command_buffer(stream, launch)
     objects = direct.driver, direct.native, direct.allocator, stream.native, stream.record()
@@ -56,11 +56,11 @@ def test_an_unknown_target_is_refused(device, direct):
     assert direct.native.runs(device.info.target) > 0
     assert direct.native.runs("nonesuch") == 0
     with pytest.raises(hal.UnsupportedError):
-        direct.driver.compile(kernel_ir(affine, *AFFINE_TYPES), "nonesuch")
+        direct.driver.compile(kernel_ir(affine, ints(), ints(), 1, 1), "nonesuch")
 
 
 def test_the_source_is_text_and_the_toolchain_does_not_change(device, direct):
-    source = direct.driver.source(kernel_ir(affine, *AFFINE_TYPES), device.info.target)
+    source = direct.driver.source(kernel_ir(affine, ints(), ints(), 1, 1), device.info.target)
     assert isinstance(source, str)
     assert source.strip()
     assert isinstance(direct.driver.toolchain(), str)
@@ -72,7 +72,7 @@ def test_compiles_may_overlap_and_their_binaries_can_be_stored(device, direct):
     def other(dst, src, scale, offset):
         dst[hal.global_id(0)] = scale - offset
 
-    kernels = [kernel_ir(each, *AFFINE_TYPES) for each in (other, affine)]
+    kernels = [kernel_ir(each, ints(), ints(), 1, 1) for each in (other, affine)]
     with ThreadPoolExecutor(2) as pool:
         binaries = list(pool.map(direct.driver.compile, kernels, [device.info.target] * 2))
     stream, block = direct.stream(), direct.allocate(256)

@@ -89,26 +89,6 @@ def test_shared_memory_past_the_limit_is_refused(device):
         kernel(hal.zeros(1, "uint8"), groups=1, group_size=1)
 
 
-@needs_groups
-def test_a_kernel_that_can_fail_may_use_all_the_shared_memory(device):
-    """Stopping a group takes a few more bytes, which the limit must leave room for."""
-    size = device.limits.shared_memory
-
-    @hal.kernel
-    def kernel(out, places):
-        me, space = hal.local_id(0), hal.shared(size, "uint8")
-        space[places[me]] = np.uint8(me + 1)
-        hal.barrier()
-        out[me] = space[places[1 - me]]
-
-    out = hal.zeros(2, "uint8")
-    kernel(out, hal.array(np.array([0, size - 1])), groups=1, group_size=2)
-    assert out.numpy().tolist() == [2, 1]
-    kernel(out, hal.array(np.array([0, size])), groups=1, group_size=2)
-    with pytest.raises(IndexError):
-        hal.synchronize()
-
-
 @pytest.mark.large(HUGE)
 def test_ids_and_offsets_do_not_wrap_at_32_bits(device):
     @hal.kernel

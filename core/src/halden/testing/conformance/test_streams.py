@@ -12,7 +12,7 @@ import pytest
 
 import halden as hal
 from halden.backend import MAX_UPDATE, Copy, Dispatch, Fill, Launch, Update
-from halden.testing.conformance.workloads import AFFINE_TYPES, MIB, PATIENCE, affine, noise
+from halden.testing.conformance.workloads import MIB, PATIENCE, affine, ints, noise
 from halden.testing.direct import DirectStream, reach
 
 #: A race that a faulty backend can win by luck is run this many times.
@@ -26,7 +26,7 @@ class Counters:
         self._direct = direct
         self._block = direct.allocate(256)
         direct.write(self._block, bytes(256))
-        self.function = direct.kernel(affine, *AFFINE_TYPES)
+        self.function = direct.kernel(affine, ints(), ints(), 1, 1)
 
     def words(self, count=64):
         array = self._block.address, 64

@@ -3,7 +3,6 @@
 import numpy as np
 
 import halden as hal
-from halden.backend import ArrayType, ScalarType, Type
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -19,10 +18,6 @@ MAX_ROUNDS = 256 * ROUNDS_A_LAUNCH
 def affine(dst, src, scale, offset):
     i = hal.global_id(0)
     dst[i] = src[i] * scale + offset
-
-
-#: The types of `affine(ints(), ints(), 1, 1)`.
-AFFINE_TYPES = (ArrayType(Type.I32, 1),) * 2 + (ScalarType(Type.I64, weak=True),) * 2
 
 
 def _xorshift(state):
