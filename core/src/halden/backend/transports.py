@@ -108,9 +108,11 @@ class HostCommunicator(Communicator):
 
 
 class Transport(ABC):
-    """A way to connect ranks. Creating one is cheap and loads no vendor library."""
+    """A way to connect ranks. Creating one is cheap and loads no vendor library.
 
-    #: Lower-case letters, digits and underscores.
+    Its `name` has lower-case letters, digits and underscores.
+    """
+
     name: ClassVar[str]
 
     @abstractmethod

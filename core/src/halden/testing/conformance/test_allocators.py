@@ -60,26 +60,29 @@ def test_free_releases_the_memory(device, direct, memory):
     device.allocator.trim()
 
     def use_a_block():
+        """Its address, and whether the process is larger afterwards."""
+        limit = resident_bytes() + nbytes / 2
         block = allocator.allocate(nbytes, memory)
-        stream.execute(Fill(block.address, nbytes, b"\x5a"))
+        address = block.address
+        stream.execute(Fill(address, nbytes, b"\x5a"))
         stream.finish()
         allocator.free(block)
-        return block.address
-
-    addresses, growing_rounds, available = [], 0, []
-    for _ in range(LEAK_ROUNDS):
-        resident = resident_bytes()
-        addresses.append(use_a_block())
+        del block
         allocator.trim()
-        if resident_bytes() - resident > nbytes / 2:
+        if resident_bytes() > limit:
             gc.collect(1)  # The block may be in a cycle of new objects.
-        if resident_bytes() - resident > nbytes / 2:
-            growing_rounds += 1
-        elif addresses[-1] in addresses[:-1]:
+        return address, resident_bytes() > limit
+
+    addresses, clean_rounds, available = set(), 0, []
+    while len(available) < LEAK_ROUNDS:
+        address, grew = use_a_block()
+        reused = address in addresses
+        addresses.add(address)
+        clean_rounds += not grew
+        available.append(allocator.available() or 0)
+        lost = (available[0] - available[-1]) / max(len(available) - 1, 1)
+        # Other programs change what is available too, so an address that comes back outweighs it.
+        device_keeps = len(addresses) == len(available) and 0.75 * nbytes < lost < 1.25 * nbytes
+        if (reused and not grew) or (clean_rounds >= 3 and not device_keeps):
             return
-        available.append(allocator.available())
-    assert growing_rounds < 0.75 * LEAK_ROUNDS, f"the process keeps {nbytes:,} bytes of each block"
-    # Other programs change this figure too, so it counts only if no address came back.
-    if available[0] is not None and len(set(addresses)) == LEAK_ROUNDS:
-        lost = (available[0] - available[-1]) / (LEAK_ROUNDS - 1)
-        assert not 0.75 * nbytes < lost < 1.25 * nbytes, "the device keeps each block"
+    pytest.fail(f"freeing {LEAK_ROUNDS} blocks of {nbytes:,} bytes did not give their memory back")
