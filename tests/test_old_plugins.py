@@ -1,5 +1,6 @@
 """Plugins written for the first backend interface run unchanged under the present core."""
 
+import os
 import re
 import sys
 import zipfile
@@ -29,7 +30,7 @@ def test_an_old_plugin_conforms(name, run_command, require_driver, require_progr
     (old / "sitecustomize.py").write_text(f"import sys; sys.path.insert(0, {str(old)!r})\n")
 
     def python(*arguments):
-        env = {"PYTHONPATH": old}
+        env = {"PYTHONPATH": os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])}
         return run_command(sys.executable, *arguments, cwd=tmp_path, env=env, timeout=850).stdout
 
     loaded = python("-c", f"import halden_{name} as plugin; print(plugin.__file__)")
