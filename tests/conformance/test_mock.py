@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from halden.backend import Copy, DeviceLostError, Fill, OutOfMemoryError, Update
+from halden.backend import Copy, DeviceLostError, Dispatch, Fill, OutOfMemoryError, Update
 from halden.testing.mock import FREED, UNINITIALISED, MockDriver
 from halden.testing.mock.allocator import MockAllocator
 
@@ -65,9 +65,21 @@ def copy_without_peer_access(rig):
     rig.finish(Copy(rig.address, other.address, 8, other.device))
 
 
+def dispatch(rig, offset=0, grid=(1, 1, 1), closed=False):
+    executable = rig.device.load(rig.device.sample_executable()[0], None)
+    if closed:
+        executable.close()
+    (function,) = executable.functions.values()
+    rig.finish(Dispatch(function, (rig.address + offset,) * 2, (64, 64), bytes(12), grid))
+
+
 @pytest.mark.parametrize(
     ("mistake", "rule"),
     [
+        (lambda r: dispatch(r, offset=4), "beyond the device's limits"),
+        (lambda r: dispatch(r, grid=(1, 0, 1)), "the grid of sample"),
+        (lambda r: dispatch(r, grid=r.address), "the grid of sample"),
+        (lambda r: dispatch(r, closed=True), "not loaded on this device"),
         (use_after_free, "have been freed"),
         (close_when_busy, "closed with work unfinished"),
         (host_overrun, "wrote past the block"),

@@ -517,6 +517,13 @@ class DeclinesAfterLaunching:
         return buffer, aim_again
 
 
+@fault("blocking_fire", "kernel", "test_a_backlog_of_launches_does_not_wait_for_the_device", "cpu")
+class WaitsBeforeItReusesItsBuffer:
+    def prepared_launcher(self):
+        buffer, aim = super().prepared_launcher()
+        return buffer, lambda stream, shape: finish(stream) or aim(stream, shape)
+
+
 @fault("unbound_words", "kernel", "test_every_launcher_launches_once")
 class KeepsItsFirstBoundWords:
     def bound_launcher(self, words):

@@ -27,6 +27,7 @@ class Counters:
         self._block = direct.allocate(256)
         direct.write(self._block, bytes(256))
         self.function = direct.kernel(affine, ints(), ints(), 1, 1)
+        self._prepared = self.function.prepared_launcher()
 
     def words(self, count=64):
         array = self._block.address, 64
@@ -34,6 +35,23 @@ class Counters:
 
     def launch(self):
         return Launch(self.function, self.words())
+
+    def launch_each_way(self, stream, count=64):
+        """Gives how many launches that was."""
+        words, launch = self.words(count), self.function.launcher()
+        bound = self.function.bound_launcher(words[1:])
+        stream.execute(Launch(self.function, words))
+        with self._direct.lock:
+            launch(stream.native, *words)
+            bound(stream.native, words[0])
+            if not self._prepared:
+                return 3
+            buffer, aim = self._prepared
+            fire = aim(stream.native, (count,))
+            struct.pack_into(self.function.info.word_format, buffer, 0, *words)
+            if fire():
+                launch(stream.native, *words)
+            return 4
 
     def values(self):
         return np.frombuffer(self._direct.read(self._block, 256), "int32").tolist()
@@ -84,8 +102,8 @@ def test_copies_do_not_wait_for_the_device(direct, returns_early, to, source):
 
 
 def test_a_backlog_of_launches_does_not_wait_for_the_device(direct, returns_early, counters):
-    stream, launch = direct.stream(), Launch(counters.function, counters.words(1))
-    assert returns_early(stream, lambda _: stream.execute(*[launch] * 100))
+    stream = direct.stream()
+    assert returns_early(stream, lambda _: [counters.launch_each_way(stream, 1) for _ in range(25)])
 
 
 def test_a_dispatch_does_not_wait_for_the_device(direct, returns_early, sample_executable):
@@ -205,24 +223,10 @@ def test_work_starts_with_no_further_call(direct, busy_work):
 
 
 def test_every_launcher_launches_once(direct, counters):
-    function, streams = counters.function, (direct.stream(), direct.stream())
-    launch, prepared = function.launcher(), function.prepared_launcher()
-    expected = np.zeros(64, int)
+    streams, expected = (direct.stream(), direct.stream()), np.zeros(64, int)
     for stream, count in zip(itertools.cycle(streams), (64, 64, 5, 33)):
-        words = counters.words(count)
-        bound = function.bound_launcher(words[1:])
-        stream.execute(Launch(function, words))
-        with direct.lock:
-            launch(stream.native, *words)
-            bound(stream.native, words[0])
-            if prepared:
-                buffer, aim = prepared
-                fire = aim(stream.native, (count,))
-                struct.pack_into(function.info.word_format, buffer, 0, *words)
-                if fire():
-                    launch(stream.native, *words)
+        expected[:count] += counters.launch_each_way(stream, count)
         stream.finish()
-        expected[:count] += 4 if prepared else 3
         assert counters.values() == expected.tolist()
 
 
