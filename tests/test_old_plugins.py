@@ -1,5 +1,6 @@
 """Plugins written for the first backend interface run unchanged under the present core."""
 
+import os
 import re
 import sys
 import zipfile
@@ -10,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 COMMIT = "1bc11049f3497431cf382caa75eb16e36760b88a"
 #: The parts of the suite about the interface. The rest is mostly about generated code, and slow.
-SELECTION = "test_buffers or test_command_buffers or test_launches or test_queues or test_transfers"
+PARTS = "allocators buffers command_buffers dispatches events launches queues streams transfers"
+SELECTION = " or ".join(f"test_{part}.py" for part in PARTS.split())
 
 
 @pytest.mark.timeout(900)
@@ -28,10 +30,11 @@ def test_an_old_plugin_conforms(name, run_command, require_driver, require_progr
     (old / "sitecustomize.py").write_text(f"import sys; sys.path.insert(0, {str(old)!r})\n")
 
     def python(*arguments):
-        env = {"PYTHONPATH": old}
+        env = {"PYTHONPATH": os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])}
         return run_command(sys.executable, *arguments, cwd=tmp_path, env=env, timeout=850).stdout
 
     loaded = python("-c", f"import halden_{name} as plugin; print(plugin.__file__)")
     assert Path(loaded.strip()).is_relative_to(old)
     output = python("-m", "halden", "check", name, "-q", "-k", SELECTION)
     assert int(re.search(r"(\d+) passed", output)[1]) > 100
+    assert re.search(rf"{name}:0 lacks Device.sample_executable: \d+ skipped", output)
