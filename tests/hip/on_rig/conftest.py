@@ -15,6 +15,7 @@ class Rig:
     def __init__(self, home):
         self._simulator = ctypes.CDLL(f"{home}/lib/libhsa-runtime64.so.1")
         self._hiprtc = ctypes.CDLL(f"{home}/lib/libhiprtc.so.6")
+        self._hip = ctypes.CDLL(f"{home}/lib/libamdhip64.so.6")
         self._simulator.rig_memory_used.restype = ctypes.c_uint64
 
     @contextlib.contextmanager
@@ -33,6 +34,21 @@ class Rig:
             yield
         finally:
             self._simulator.rig_fail_allocations(ctypes.c_long(0), ctypes.c_size_t(0))
+
+    @contextlib.contextmanager
+    def pools_that(self, fault):
+        """HIP's pools "fail" or "lose data" in the block."""
+        self._hip.rig_set_pools(["work", "fail", "lose data"].index(fault))
+        try:
+            yield
+        finally:
+            self._hip.rig_set_pools(0)
+
+    def refused_launches(self):
+        return self._hip.rig_refused_launches()
+
+    def compare_exchanges(self):
+        return self._simulator.rig_compare_exchanges()
 
     def memory_used(self, gpu):
         return self._simulator.rig_memory_used(gpu)

@@ -9,6 +9,16 @@ struct Dim3 {
   unsigned x, y, z;
 };
 
+// Which atomic instructions a GPU gets wrong without a word, by AMD's tables and LLVM's.
+struct AtomicFaults {
+  // The addresses of host memory. An instruction that is dropped there gives zero.
+  Word host_start, host_end;
+  // Integer add, exchange and compare-exchange, and then all the others.
+  bool drops_pcie_atomics, drops_other_atomics;
+  // Whether float32 add takes subnormal numbers for zero, outside shared memory.
+  bool add_flushes;
+};
+
 // The work group that a thread is running.
 struct Group {
   Dim3 item, id, size, count;
@@ -16,6 +26,9 @@ struct Group {
   // Whether every item has begun, so that an item that ends has no successor to start.
   bool all_started;
   const char* arguments;
+  AtomicFaults atomics;
+  // How many compare-exchanges have run.
+  Word compare_exchanges;
 
   unsigned item_number() const { return item.x + size.x * (item.y + size.y * item.z); }
 };

@@ -94,10 +94,10 @@ def build(runtime, home):
         run(compiler, *flags, source, "-o", output, options, *libraries)
         output.with_suffix("").symlink_to(soname)
 
-    def real(soname):
+    def real(soname, place=os.symlink):
         """An empty library to link against, under whose name the real one is found at run time."""
         alias = f"real-{soname}"
-        (home / "lib" / alias).symlink_to(runtime / "lib" / soname)
+        place(runtime / "lib" / soname, home / "lib" / alias)
         stub = home / "build" / alias
         run(compiler, "-shared", "-xc++", os.devnull, f"-Wl,-soname,{alias}", "-o", stub)
         return stub
@@ -108,8 +108,10 @@ def build(runtime, home):
     unit.write_text("".join(f'#include "{part}"\n' for part in parts))
     link("libhsa-runtime64.so.1", unit, "ROCR_1 { global: hsa_*; rig_*; local: *; };")
 
-    hiprtc, comgr = "libhiprtc.so.6", "libamd_comgr.so.2"
+    hip, hiprtc, comgr = "libamdhip64.so.6", "libhiprtc.so.6", "libamd_comgr.so.2"
     shims = SOURCES / "shims"
+    # The HIP runtime looks for the other three beside itself, so it is copied.
+    link(hip, shims / "hip.cpp", "{ global: hip*; rig_*; local: *; };", real(hip, shutil.copy))
     link(hiprtc, shims / "hiprtc.cpp", "{ global: hiprtc*; rig_*; local: *; };", real(hiprtc))
     versions = "amd_comgr_1.8 { global: amd_comgr_*; local: *; }; amd_comgr_2.3 {};"
     link(comgr, shims / "comgr.cpp", versions, real(comgr))
@@ -117,13 +119,8 @@ def build(runtime, home):
 
 
 def mirror_libraries(original, mirror):
-    """Links to all of AMD's libraries but the three that the rig replaces.
-
-    The HIP runtime looks for those beside itself, so it is copied.
-    """
+    """Links to all of AMD's libraries but the four that the rig replaces."""
     replaced = ("libhsa-runtime64.", "libhiprtc.", "libamd_comgr.", "libamdhip64.")
     for library in original.glob("*.so*"):
         if not library.name.startswith(replaced):
             (mirror / library.name).symlink_to(library)
-    shutil.copy(original / "libamdhip64.so.6", mirror)
-    (mirror / "libamdhip64.so").symlink_to("libamdhip64.so.6")

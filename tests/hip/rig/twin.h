@@ -74,41 +74,87 @@ inline int __builtin_amdgcn_ds_bpermute(int address, int value) {
   return wave->active >> lane & 1 ? int(wave->values[lane]) : 0x7b7b7b7b;
 }
 
-// Atomics. Queues run on separate threads, so these are real ones.
+// Atomics. Queues run on separate threads, so these are real ones. Each stands for one instruction,
+// with the faults that it has on the GPU.
 
-#define __HIP_MEMORY_SCOPE_WORKGROUP 3
-#define __HIP_MEMORY_SCOPE_AGENT 4
-#define __HIP_MEMORY_SCOPE_SYSTEM 5
+#define __MEMORY_SCOPE_SYSTEM 0
+#define __MEMORY_SCOPE_DEVICE 1
+
+namespace rig {
+
+inline bool is_dropped(const void* address, bool pcie_carries) {
+  const AtomicFaults& faults = rig_group->atomics;
+  return (pcie_carries ? faults.drops_pcie_atomics : faults.drops_other_atomics) &&
+         faults.host_start <= Word(address) && Word(address) < faults.host_end;
+}
 
 template <class T>
-T __hip_atomic_load(const T* address, int, int) {
+T sum(const T*, T a, T b) {
+  return a + b;
+}
+
+inline float sum(const float* address, float a, float b) {
+  if (!rig_group->atomics.add_flushes || __builtin_amdgcn_is_shared(address)) return a + b;
+  auto flush = [](float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; };
+  return flush(flush(a) + flush(b));
+}
+
+}  // namespace rig
+
+template <class T>
+T __scoped_atomic_load_n(const T* address, int, int) {
   T value;
   __atomic_load(address, &value, __ATOMIC_SEQ_CST);
   return value;
 }
 
+#define __scoped_atomic_store_n(address, value, ...) \
+  __atomic_store_n(address, value, __ATOMIC_SEQ_CST)
+
 template <class T>
-bool __hip_atomic_compare_exchange_strong(T* address, T* expected, T value, int, int, int) {
+bool __scoped_atomic_compare_exchange_n(T* address, T* expected, T value, bool, int, int, int) {
+  rig_group->compare_exchanges++;
+  if (rig::is_dropped(address, true)) {
+    const bool seems_done = *expected == 0;
+    *expected = 0;
+    return seems_done;
+  }
   return __atomic_compare_exchange(address, expected, &value, false, __ATOMIC_SEQ_CST,
                                    __ATOMIC_SEQ_CST);
 }
 
-#define RIG_ATOMIC(name, result)                                                          \
+#define RIG_ATOMIC(name, pcie_carries, result)                                            \
   template <class T>                                                                      \
   T name(T* address, decltype(T()) value, int = 0, int = 0) {                             \
-    T old = __hip_atomic_load(address, 0, 0);                                             \
-    while (!__hip_atomic_compare_exchange_strong(address, &old, T(result), 0, 0, 0)) {    \
-    }                                                                                     \
+    if (rig::is_dropped(address, pcie_carries)) return 0;                                 \
+    T old = __scoped_atomic_load_n(address, 0, 0), updated;                               \
+    do updated = result;                                                                  \
+    while (!__atomic_compare_exchange(address, &old, &updated, false, __ATOMIC_SEQ_CST,   \
+                                      __ATOMIC_SEQ_CST));                                 \
     return old;                                                                           \
   }
-RIG_ATOMIC(__hip_atomic_exchange, value)
-RIG_ATOMIC(__hip_atomic_fetch_add, old + value)
-RIG_ATOMIC(__hip_atomic_fetch_and, old & value)
-RIG_ATOMIC(__hip_atomic_fetch_or, old | value)
-RIG_ATOMIC(__hip_atomic_fetch_xor, old ^ value)
-RIG_ATOMIC(__hip_atomic_fetch_min, value < old ? value : old)
-RIG_ATOMIC(__hip_atomic_fetch_max, value > old ? value : old)
-RIG_ATOMIC(atomicAdd, old + value)
+RIG_ATOMIC(__scoped_atomic_exchange_n, true, value)
+RIG_ATOMIC(__scoped_atomic_fetch_add, T(1) / 2 == 0, rig::sum(address, old, value))
+RIG_ATOMIC(__scoped_atomic_fetch_and, false, old & value)
+RIG_ATOMIC(__scoped_atomic_fetch_or, false, old | value)
+RIG_ATOMIC(__scoped_atomic_fetch_xor, false, old ^ value)
+RIG_ATOMIC(__scoped_atomic_fetch_min, false, value < old ? value : old)
+RIG_ATOMIC(__scoped_atomic_fetch_max, false, value > old ? value : old)
+RIG_ATOMIC(atomicAdd, true, old + value)
+
+// The older names, which the kernels in old bundles use.
+#define __HIP_MEMORY_SCOPE_AGENT 4
+#define __HIP_MEMORY_SCOPE_SYSTEM 5
+#define __hip_atomic_load __scoped_atomic_load_n
+#define __hip_atomic_exchange __scoped_atomic_exchange_n
+#define __hip_atomic_compare_exchange_strong(address, expected, value, ...) \
+  __scoped_atomic_compare_exchange_n(address, expected, value, false, __VA_ARGS__)
+#define __hip_atomic_fetch_add __scoped_atomic_fetch_add
+#define __hip_atomic_fetch_and __scoped_atomic_fetch_and
+#define __hip_atomic_fetch_or __scoped_atomic_fetch_or
+#define __hip_atomic_fetch_xor __scoped_atomic_fetch_xor
+#define __hip_atomic_fetch_min __scoped_atomic_fetch_min
+#define __hip_atomic_fetch_max __scoped_atomic_fetch_max
 
 using size_t = decltype(sizeof 0);
 

@@ -37,6 +37,7 @@ const Settings& settings() {
     }
     result->memory = std::stoull(variable("HIP_RIG_MEMORY", "8192")) << 20;
     result->peers = std::stoi(variable("HIP_RIG_PEERS", "1"));
+    result->host_atomics = std::stoi(variable("HIP_RIG_HOST_ATOMICS", "1"));
     result->delay_seed = std::stoull(variable("HIP_RIG_DELAY_SEED", "0"));
     return result;
   }();
@@ -44,6 +45,14 @@ const Settings& settings() {
 }
 
 unsigned wave_size(Agent gpu) { return target(gpu).starts_with("gfx9") ? 64 : 32; }
+
+AtomicFaults atomic_faults(Agent gpu) {
+  const std::string& name = target(gpu);
+  // These turn what PCIe cannot carry into a load and a store.
+  const bool emulates = name.starts_with("gfx94") || name.starts_with("gfx12");
+  const auto [start, end] = host_addresses();
+  return {start, end, !emulates && !settings().host_atomics, !emulates, name == "gfx90a"};
+}
 
 }  // namespace rig
 

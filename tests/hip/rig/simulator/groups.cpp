@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
+
 #include "simulator.h"
 
 __thread rig::Group* rig_group;
@@ -29,6 +31,8 @@ namespace {
 constexpr size_t kStackBytes = 1 << 20, kGuardBytes = 4096;
 constexpr int kSavedRegisters = 6;
 constexpr unsigned kMaxWaves = 1024 / 32;
+
+std::atomic<uint64_t> compare_exchanges;
 
 struct Fiber {
   enum { kEnded, kAtBarrier, kAtExchange } state;
@@ -139,21 +143,26 @@ void Scheduler::fiber_main() {
 
 }  // namespace
 
-void run_grid(const Twin& twin, const hsa_kernel_dispatch_packet_t& packet, unsigned wave_size) {
+void run_grid(const Twin& twin, const hsa_kernel_dispatch_packet_t& packet, Agent gpu) {
   Group group = {};
   group.size = {packet.workgroup_size_x, packet.workgroup_size_y, packet.workgroup_size_z};
   group.count = {packet.grid_size_x / group.size.x, packet.grid_size_y / group.size.y,
                  packet.grid_size_z / group.size.z};
-  group.wave_size = wave_size;
+  group.wave_size = wave_size(gpu);
+  group.atomics = atomic_faults(gpu);
   group.arguments = static_cast<const char*>(packet.kernarg_address);
   for (group.id.z = 0; group.id.z < group.count.z; group.id.z++) {
     for (group.id.y = 0; group.id.y < group.count.y; group.id.y++) {
       for (group.id.x = 0; group.id.x < group.count.x; group.id.x++) scheduler->run(twin, group);
     }
   }
+  compare_exchanges += group.compare_exchanges;
 }
 
 }  // namespace rig
+
+// For tests: how many compare-exchanges the kernels that have finished ran.
+extern "C" uint64_t rig_compare_exchanges() { return rig::compare_exchanges; }
 
 void rig_barrier() { rig::scheduler->wait(rig::Fiber::kAtBarrier); }
 

@@ -19,7 +19,8 @@ constexpr int kJunk = 0xa5;
 constexpr size_t kDeviceJunkBytes = 4 << 20, kHostJunkBytes = 64 << 10;
 
 // Blocks are cut from one reservation and addresses are never reused, so that poison lasts.
-constexpr size_t kArenaBytes = size_t{1} << 42;
+// Its first half is for the GPUs, and its second for the host.
+constexpr size_t kArenaBytes = size_t{1} << 42, kHalfBytes = kArenaBytes / 2;
 
 // Each agent has three pools. The third holds kernel arguments on the CPU, and is the groups'
 // shared memory on a GPU.
@@ -58,7 +59,7 @@ struct Block {
 struct Memory {
   std::mutex mutex;
   char* arena = nullptr;
-  size_t arena_used = 0;
+  size_t half_used[2] = {};
   std::map<uint64_t, Block> blocks;
   std::atomic<uint64_t> used[kMaxAgents] = {};
   long failures_left = 0;
@@ -105,6 +106,11 @@ void create_arena() {
 }  // namespace
 
 uint64_t memory_used(Agent agent) { return memory.used[agent]; }
+
+std::pair<uint64_t, uint64_t> host_addresses() {
+  const auto arena = reinterpret_cast<uint64_t>(memory.arena);
+  return {arena + kHalfBytes, arena + kArenaBytes};
+}
 
 void check_access(Agent agent, uint64_t address) {
   check_range(agent, reinterpret_cast<void*>(address), 0);
@@ -176,7 +182,7 @@ hsa_status_t hsa_amd_agent_memory_pool_get_info(hsa_agent_t agent, hsa_amd_memor
       hsa_amd_memory_pool_link_info_t link = {};
       link.link_type = HSA_AMD_LINK_INFO_TYPE_PCIE;
       link.numa_distance = 20;
-      link.atomic_support_32bit = link.atomic_support_64bit = true;
+      link.atomic_support_32bit = link.atomic_support_64bit = settings().host_atomics;
       return answer(out, link);
   }
 }
@@ -192,9 +198,10 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t handle, size_t s
   if (size > settings().memory - memory.used[pool.owner]) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
 
   if (!memory.arena) create_arena();
-  char* start = memory.arena + memory.arena_used;
-  memory.arena_used += whole_pages(size) + kPage;
-  if (memory.arena_used > kArenaBytes || mprotect(start, size, PROT_READ | PROT_WRITE) != 0) {
+  const int half = pool.owner == kCpu;
+  char* start = memory.arena + half * kHalfBytes + memory.half_used[half];
+  memory.half_used[half] += whole_pages(size) + kPage;
+  if (memory.half_used[half] > kHalfBytes || mprotect(start, size, PROT_READ | PROT_WRITE) != 0) {
     fail("out of address space");
   }
   memset(start, kJunk, std::min(size, pool.owner == kCpu ? kHostJunkBytes : kDeviceJunkBytes));

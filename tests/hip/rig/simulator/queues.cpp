@@ -49,7 +49,7 @@ void run_kernel(Agent gpu, const hsa_kernel_dispatch_packet_t& packet) {
        at += 8) {
     check_access(gpu, *reinterpret_cast<const uint64_t*>(arguments + at));
   }
-  run_grid(twin, packet, wave_size(gpu));
+  run_grid(twin, packet, gpu);
 }
 
 void run_packet(Queue& queue, const Packet& packet, uint64_t step, uint64_t& started) {

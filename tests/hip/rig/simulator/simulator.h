@@ -42,11 +42,13 @@ struct Settings {
   std::vector<std::string> targets;
   uint64_t memory;
   bool peers;
+  bool host_atomics;
   // Zero for no delays.
   uint64_t delay_seed;
 };
 const Settings& settings();
 unsigned wave_size(Agent gpu);
+AtomicFaults atomic_faults(Agent gpu);
 
 // signals.cpp
 
@@ -62,6 +64,8 @@ void complete(hsa_signal_t signal, uint64_t started);
 // memory.cpp
 
 uint64_t memory_used(Agent agent);
+// The first address of host memory, and the one after its last.
+std::pair<uint64_t, uint64_t> host_addresses();
 // Fails if the address is in a block that the agent was not given access to.
 void check_access(Agent agent, uint64_t address);
 // The same, and fails if the range runs off the end of its block.
@@ -98,6 +102,6 @@ const Twin& twin_for(Kernel& kernel, uint64_t items);
 
 // groups.cpp
 
-void run_grid(const Twin& twin, const hsa_kernel_dispatch_packet_t& packet, unsigned wave_size);
+void run_grid(const Twin& twin, const hsa_kernel_dispatch_packet_t& packet, Agent gpu);
 
 }  // namespace rig
