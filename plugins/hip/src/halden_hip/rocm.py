@@ -32,7 +32,7 @@ def find(title: str, stem: str, versions: Sequence[int], beside: Library | None 
             f"{sys.platform}; use halden's Vulkan backend"
         )
     names = [*(f"lib{stem}.so.{version}" for version in versions), f"lib{stem}.so"]
-    directories = [*([Path(beside.path).parent] if beside else []), *_directories()]
+    directories = [*([Path(beside.path).parent] if beside else []), *_directories(stem)]
     try:
         return load_library(title, names, cure=_CURE, directories=dict.fromkeys(directories))
     except DriverUnavailableError as error:
@@ -41,20 +41,21 @@ def find(title: str, stem: str, versions: Sequence[int], beside: Library | None 
         raise
 
 
-def _directories() -> Iterator[Path]:
+def _directories(stem: str) -> Iterator[Path]:
     for variable in ("ROCM_PATH", "ROCM_HOME"):
         if os.environ.get(variable):
             yield Path(os.environ[variable], "lib")
-    yield from _wheel_directories()
+    yield from _wheel_directories(stem)
     yield Path("/opt/rocm/lib")
     if Path(sys.prefix, "conda-meta").is_dir():
         yield Path(sys.prefix, "lib")
 
 
-def _wheel_directories() -> list[Path]:
+def _wheel_directories(stem: str) -> list[Path]:
+    """AMD's wheels spread the libraries over several packages, so each is asked for by name."""
     try:
-        paths = importlib.import_module("rocm_sdk").find_libraries("amdhip64")
-    except (ImportError, OSError):
+        paths = importlib.import_module("rocm_sdk").find_libraries(stem)
+    except Exception:  # For a package that is not installed, it can raise UnboundLocalError.
         return []
     return [Path(path).parent for path in paths]
 
