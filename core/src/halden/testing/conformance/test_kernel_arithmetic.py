@@ -7,7 +7,7 @@ import pytest
 
 import halden as hal
 from halden.testing import random_kernels
-from halden.testing.conformance.kernel_oracle import agrees, edge_values, run
+from halden.testing.conformance.kernel_oracle import agrees, edge_values, in_python, run
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = [
@@ -59,6 +59,48 @@ def test_float_operations_match_numpy(device, dtype):
     out = table(float_operations, dtype, 26)
     # The first two values are 0.0 and -0.0.
     assert np.signbit(out[:2, 0, 3]).tolist() == [True, False]
+
+
+def same_bits(function, *args, **launch):
+    """Unlike `agrees`, this tells -0.0 from 0.0."""
+    found = run(function, *args, **launch)[0]
+    wanted = in_python(function, *args, **launch)[0]
+    np.testing.assert_array_equal(found, wanted, strict=True)
+    np.testing.assert_array_equal(np.signbit(found), np.signbit(wanted))
+    return found
+
+
+@pytest.mark.needs(hal.Feature.FLOAT16)
+def test_float16_is_rounded_after_each_operation(device):
+    def kernel(out, halves, singles):
+        i = hal.global_id(0)
+        # No product is used twice, since that alone can keep a compiler from fusing it.
+        x, y = halves[i], singles[i]
+        put(out[i], x[0] * x[1] + x[2], -x[2] - x[3] * x[4], np.float32(x[5] * x[6]) + y[2])
+        put(out[i, 3:], np.float16(y[0] * y[1]) + x[2], np.float32(np.float16(y[3] * y[4])) + y[2])
+
+    # The product is 1 + 2**-9 + 2**-20, and float16 has no room for the last term.
+    a, c = 1 + 2**-10, -(1 + 2**-9)
+    rows = np.array([[a, a, c, a, a, a, a]] * 2)
+    arrays = np.ones((2, 5), "float32"), rows.astype("float16"), rows.astype("float32")
+    assert not same_bits(kernel, *arrays, over=2).any()
+
+
+@pytest.mark.needs(hal.Feature.FLOAT16)
+def test_float32_results_are_rounded_and_keep_their_sign_on_the_way_to_float16(device):
+    def kernel(out, singles, halves):
+        i = hal.global_id(0)
+        x, y = singles[i], halves[i]
+        put(out[i], x[0] * x[1], x[2] + x[3], np.float32(y[0]) * x[1], y[0] * y[1])
+
+    # The third product and sum are just past a tie of float16, until float32 rounds them onto it.
+    tie = 1 + 2**-11
+    singles = [[-1, 0, -0.0, -0.0], [0, -1, 0, -0.0], [3, np.float32(tie / 3), tie, 2**-30]]
+    singles = np.array(singles, "float32")
+    arrays = np.ones((3, 4), "float16"), singles, singles[:, :2].astype("float16")
+    out = same_bits(kernel, *arrays, over=3)
+    assert np.signbit(out[0]).all()
+    assert out[2, :2].tolist() == [1, 1]
 
 
 def test_python_ints_divide_alike_as_constants_and_at_run_time(device):
