@@ -17,6 +17,8 @@ extern "C" __global__ void __launch_bounds__(32) padded(double* out, char a, dou
     if (threadIdx.x == 0) out[0] = a, out[1] = b, out[2] = c;
 }
 
+extern "C" __global__ void __launch_bounds__(32) idle() {}
+
 extern "C" __global__ void __launch_bounds__(128) reverse(int* data) {
     extern __shared__ int tile[];
     tile[threadIdx.x] = data[threadIdx.x];
@@ -50,6 +52,18 @@ def test_compiled_source_runs(device, executable):
     constants = struct.pack("fi", 1.5, 100)
     hal.queue().dispatch(executable["scale"], bindings=[y, x], constants=constants, grid=(2, 1, 1))
     np.testing.assert_array_equal(y.numpy(), [*range(0, 300, 3), 0])
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_kernel_with_no_parameters_is_given_no_bytes(rig, device, executable, recorded):
+    refused = rig.refused_launches()
+    target = device.command_buffer() if recorded else hal.queue()
+    target.dispatch(executable["idle"], bindings=[], grid=(1, 1, 1))
+    if recorded:
+        target.finish()
+        hal.queue().submit(target)
+    hal.queue().synchronize(timeout=60)
+    assert rig.refused_launches() == refused
 
 
 def test_constants_keep_their_natural_alignment(device, executable):

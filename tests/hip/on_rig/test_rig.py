@@ -38,6 +38,16 @@ def test_bad_access_ends_the_process(run_child, fault, message):
     assert message in result.stderr
 
 
+def test_launch_for_another_device_is_refused_and_the_error_stays(hip):
+    backend = hal.device("hip:1").backend
+    stream, errors = backend.create_stream("normal"), hip.hipError_t
+    (code,) = hip.hipModuleLaunchKernel(0, 1, 1, 1, 1, 1, 1, 0, stream.handle, None, None)
+    assert hip.hipGetDevice() == (errors.hipSuccess, 0)
+    assert code == hip.hipGetLastError()[0] == errors.hipErrorInvalidHandle
+    assert hip.hipGetLastError() == (errors.hipSuccess,)
+    stream.close()
+
+
 def test_new_memory_is_not_zero(device):
     device.allocator.trim()
     assert hal.empty(3 << 20, "uint8").numpy().all()

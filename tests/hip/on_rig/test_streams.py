@@ -1,5 +1,6 @@
 """Streams, events and graphs. A held GPU turns a call that should not wait into a timeout."""
 
+import ctypes
 import itertools
 import struct
 import threading
@@ -124,6 +125,32 @@ def test_each_threads_current_device_is_left_alone(hip):
         thread.start()
         thread.join()
     assert results == {0: (65, True, 0), 1: (65, True, 1)}
+
+
+@pytest.mark.parametrize(("current", "uri"), [(0, "hip:1"), (1, "hip:0")])
+def test_no_launch_is_refused_while_another_device_is_current(rig, hip, current, uri):
+    refused = rig.refused_launches()
+    hip.hipSetDevice(current)
+    try:
+        with hal.use(uri):
+            x = hal.full(64, 1, "int32")
+            for _ in range(3):
+                add(x, x, 1, over=64)
+            assert x.numpy()[0] == 4
+        assert hip.hipGetDevice()[1] == current
+    finally:
+        hip.hipSetDevice(0)
+    assert rig.refused_launches() == refused
+
+
+def test_quick_launch_that_fails_leaves_no_error_for_other_libraries(device, hip):
+    vendor, stream = device.backend.vendor, device.backend.create_stream("normal")
+    module = vendor.load_module(device.backend.compile(ADD, []))
+    aim = vendor.fast_launcher(vendor.get_function(module, "add"), (ctypes.c_char * 20)(), 0)
+    assert aim(stream.handle, (1, 1, 1), (2048, 1, 1))()
+    assert hip.hipPeekAtLastError() == (hip.hipError_t.hipSuccess,)
+    vendor.unload_module(module)
+    stream.close()
 
 
 def test_foreign_streams_are_checked(device, hip):

@@ -25,10 +25,16 @@ from halden_hip.rccl import Rccl
 API_VERSION = 1
 
 
-def _pool_allocator(device: Any) -> Allocator:
+def _malloc_allocator(device: Any) -> Allocator:
     from halden.backend.streams import PoolAllocator
 
     return PoolAllocator(device)
+
+
+def _pool_allocator(device: Any) -> Allocator:
+    from halden_hip.allocator import StreamOrderedAllocator
+
+    return StreamOrderedAllocator(device)
 
 
 def _graph_command_buffer(device: Any, stream: Stream, recording: Recording) -> CommandBuffer:
@@ -44,6 +50,7 @@ def halden_register_device_factories(register: RegisterDeviceFactory) -> None:
 
 @hookimpl
 def halden_register_allocators(register: RegisterAllocator) -> None:
+    register("hip", "malloc", _malloc_allocator)
     register("hip", "pool", _pool_allocator)
 
 

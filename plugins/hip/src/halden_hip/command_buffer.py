@@ -2,7 +2,8 @@
 
 A precompiled function takes its bindings by value, so rebinding it means updating its node. HIP
 keeps the arguments of every update until the graph is destroyed, and a loop would grow without
-bound. Such dispatches are therefore launched directly, between graphs that hold the rest.
+bound. Such dispatches are therefore launched directly, between graphs that hold the rest. So is
+a rebindable kernel with two versions, of which only the host can choose the faster.
 """
 
 from __future__ import annotations
@@ -10,8 +11,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from halden.backend import CommandBuffer, Dispatch, Recording, ReplayCommandBuffer, Stream, Table
+from halden.backend import (
+    CommandBuffer,
+    Dispatch,
+    Launch,
+    Recording,
+    ReplayCommandBuffer,
+    Stream,
+    Table,
+)
 from halden.backend.streams import GraphCommandBuffer, StreamDevice
+from halden_hip.kernel import TwoVersionKernel
 
 #: HIP gives each graph a stream and a block of memory, which a shorter piece does not repay.
 _SHORTEST_PIECE = 8
@@ -30,7 +40,9 @@ def _pieces(recording: Recording) -> Iterator[tuple[bool, Recording]]:
     """Runs of commands, each with whether it must be launched directly. All share one table."""
 
     def is_direct(index: int) -> bool:
-        return recording.rebindable[index] and isinstance(recording.commands[index], Dispatch)
+        command = recording.commands[index]
+        chooses = isinstance(command, Launch) and isinstance(command.function, TwoVersionKernel)
+        return recording.rebindable[index] and (chooses or isinstance(command, Dispatch))
 
     for direct, run in itertools.groupby(range(len(recording.commands)), is_direct):
         indices = list(run)

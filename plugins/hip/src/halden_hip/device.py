@@ -6,9 +6,21 @@ from collections.abc import Sequence
 
 import attrs
 
-from halden.backend import DeviceInfo, Executable, Export, Feature, Limits, Triple
+from halden.backend import (
+    Binary,
+    DeviceInfo,
+    Executable,
+    Export,
+    Feature,
+    KernelFunction,
+    KernelInfo,
+    Limits,
+    Triple,
+    UnsupportedError,
+)
 from halden.backend.streams import ModuleExecutable, StreamDevice
-from halden_hip import code_object, hiprtc, runtime
+from halden_hip import code_object, hiprtc, kernel, runtime
+from halden_hip.target import emulates_host_atomics
 from halden_hip.vendor import HipVendor
 
 _DLPACK_ROCM = 10
@@ -17,7 +29,7 @@ _MOST_AXIS_ITEMS = 2**32 - 1
 _RESERVED_SHARED_BYTES = 16
 _FEATURES = frozenset({
     Feature.FLOAT16, Feature.FLOAT64, Feature.GROUPS, Feature.SUBGROUPS, Feature.ATOMICS64,
-    Feature.HOSTCALL, Feature.TIMERS, Feature.EXECUTABLES, Feature.SOURCE, Feature.NATIVE_STREAMS,
+    Feature.TIMERS, Feature.EXECUTABLES, Feature.SOURCE, Feature.NATIVE_STREAMS,
 })  # fmt: skip
 
 
@@ -35,6 +47,11 @@ def describe(ordinal: int) -> DeviceInfo:
     lowest, highest = api.call_on(ordinal, hip.hipDeviceGetStreamPriorityRange)
     # Code that names no feature, such as xnack, runs whichever way the device has it set.
     target = _text(properties.gcnArchName).partition(":")[0]
+    optional = {
+        Feature.PRIORITIES: lowest != highest,
+        # Some boards and virtual machines pass no atomics over PCIe.
+        Feature.HOSTCALL: properties.hostNativeAtomicSupported,
+    }
     return DeviceInfo(
         driver="hip",
         ordinal=ordinal,
@@ -54,7 +71,7 @@ def describe(ordinal: int) -> DeviceInfo:
             max_binding=properties.totalGlobalMem,
             binding_alignment=1,
         ),
-        features=_FEATURES | ({Feature.PRIORITIES} if lowest != highest else set()),
+        features=_FEATURES | {feature for feature, present in optional.items() if present},
         dlpack=(_DLPACK_ROCM, ordinal),
     )
 
@@ -65,6 +82,8 @@ def _text(field: bytes | str) -> str:
 
 
 class HipDevice(StreamDevice):
+    vendor: HipVendor
+
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info, HipVendor(info.ordinal, info.target))
 
@@ -77,7 +96,20 @@ class HipDevice(StreamDevice):
         limits = attrs.evolve(self.info.limits, shared_memory=whole)
         return ModuleExecutable(self.vendor, limits, code.image, exports, lambda _: code.layouts)
 
+    def load_kernel(self, binary: Binary, info: KernelInfo) -> KernelFunction:
+        has_atomics = Feature.HOSTCALL in self.info.features
+        if info.prints and not (has_atomics or emulates_host_atomics(self.info.target)):
+            raise UnsupportedError(
+                f"{info.name} cannot print on {self.info.uri}, whose link to the host carries no "
+                "atomics; store the values in an array, or enable PCIe atomics on this machine"
+            )
+        return kernel.load_kernel(self.vendor, binary, info)
+
     def allocate(self, nbytes: int) -> int:
-        # HIP's pools allocate during the call. Waiting for the pool's stream would also wait for
-        # the unrelated streams that share its hardware queue.
+        # `hipMalloc` uses no stream, and the pool's can be stuck behind unrelated work.
         return self.vendor.allocate_device(max(nbytes, 1), self._memory_stream)
+
+    @property
+    def memory_stream(self) -> int:
+        """The stream that `trim` waits for."""
+        return self._memory_stream

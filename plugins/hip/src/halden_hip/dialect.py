@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from halden.backend import codegen, ir
-from halden.backend.streams import generate
+from halden_hip import atomics
 from halden_hip.target import wavefront_size
 
 # A dispatch packet counts work items, not groups, in 32 bits along each axis.
@@ -29,48 +27,21 @@ HALDEN_INLINE void barrier() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-HALDEN_INLINE bool is_shared(const void* at) {
-    return __builtin_amdgcn_is_shared((const __attribute__((address_space(0))) void*)at);
+// The compiler cannot see through this, and it costs no instruction. Without it, a conversion to or
+// from float16 is merged with nearby arithmetic, which skips a rounding or loses a zero's sign.
+HALDEN_INLINE f32 opaque(f32 value) {
+    asm("" : "+v"(value));
+    return value;
 }
-
-template <int scope, class T> HALDEN_INLINE bool replace(T* at, T& old, T x) {
-    return __hip_atomic_compare_exchange_strong(
-        at, &old, x, __ATOMIC_RELAXED, __ATOMIC_RELAXED, scope);
-}
-
-template <int scope, class T> HALDEN_INLINE T atomicCAS(T* at, T old, T x) {
-    replace<scope>(at, old, x);
-    return old;
-}
-
-template <int scope, class T> HALDEN_INLINE T atomicExch(T* at, T x) {
-    return __hip_atomic_exchange(at, x, __ATOMIC_RELAXED, scope);
-}
-
-// PCIe carries only integer addition, exchange and compare-exchange. Any other atomic instruction
-// can silently do nothing in mapped memory, so outside shared memory it is a loop.
-#define HALDEN_ATOMIC(name, builtin, carried, result)                                   \
-    template <int scope, class T> HALDEN_INLINE T name(T* at, T x) {                    \
-        const bool integer = T(1) / 2 == 0;                                             \
-        if ((carried) || is_shared(at)) return builtin(at, x, __ATOMIC_RELAXED, scope); \
-        T old = __hip_atomic_load(at, __ATOMIC_RELAXED, scope);                         \
-        while (!(integer && (result) == old) && !replace<scope>(at, old, result)) {}    \
-        return old;                                                                     \
-    }
-HALDEN_ATOMIC(atomicAdd, __hip_atomic_fetch_add, integer, old + x)
-HALDEN_ATOMIC(atomicMin, __hip_atomic_fetch_min, false, x < old ? x : old)
-HALDEN_ATOMIC(atomicMax, __hip_atomic_fetch_max, false, x > old ? x : old)
-HALDEN_ATOMIC(atomicAnd, __hip_atomic_fetch_and, false, old & x)
-HALDEN_ATOMIC(atomicOr, __hip_atomic_fetch_or, false, old | x)
-HALDEN_ATOMIC(atomicXor, __hip_atomic_fetch_xor, false, old ^ x)
 
 }  // namespace amd
 """
 
 
-def _dialect(width: int) -> codegen.Dialect:
+def _dialect(target: str, own_memory: bool) -> codegen.Dialect:
+    width = wavefront_size(target)
     return codegen.Dialect(
-        prelude=_PRELUDE,
+        prelude=_PRELUDE + atomics.prelude(target, own_memory),
         entry='extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, {items}))) void',
         function="HALDEN_INLINE",
         # Naming the address space spares each access a test for shared and private memory.
@@ -84,11 +55,11 @@ def _dialect(width: int) -> codegen.Dialect:
         # A wave's lanes run in step. Without this the optimiser moves a lock's critical section
         # after its loop, where the lane that holds the lock waits for those that spin on it.
         reconverge="__builtin_amdgcn_wave_barrier()",
-        atomic="amd::atomic{op}<__HIP_MEMORY_SCOPE_AGENT>",
-        system_atomic="amd::atomic{op}<__HIP_MEMORY_SCOPE_SYSTEM>",
+        atomic="amd::atomic{op}<HALDEN_DEVICE>",
+        system_atomic="amd::atomic{op}<HALDEN_SYSTEM>",
         system_fence='__builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "")',
-        half_to_float="(f32)__builtin_bit_cast(_Float16, (u16)({bits}))",
-        float_to_half="__builtin_bit_cast(u16, (_Float16)({value}))",
+        half_to_float="amd::opaque((f32)__builtin_bit_cast(_Float16, (u16)({bits})))",
+        float_to_half="__builtin_bit_cast(u16, (_Float16)amd::opaque({value}))",
         math="__builtin_{name}{suffix}",
         popcount="__builtin_popcountll({value})",
         clz="__builtin_clzll({value})",
@@ -96,6 +67,11 @@ def _dialect(width: int) -> codegen.Dialect:
     )
 
 
-def generate_hip(kernel: ir.Kernel, target: str) -> tuple[str, dict[str, Any]]:
-    """The source and the binary's notes. Math is halden's own, whose error bounds are tested."""
-    return generate(kernel, _GRID, _dialect(wavefront_size(target)))
+def to_grid(kernel: ir.Kernel) -> codegen.GridKernel:
+    """Math is halden's own, whose error bounds are tested."""
+    return codegen.to_grid(kernel, _GRID, frozenset())
+
+
+def emit(grid: codegen.GridKernel, target: str, own_memory: bool = False) -> str:
+    """With `own_memory`, its atomics are right only in the device's own coarse-grained memory."""
+    return codegen.emit_cpp(grid, _dialect(target, own_memory))

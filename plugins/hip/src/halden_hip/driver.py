@@ -19,7 +19,7 @@ from halden_hip import hiprtc, runtime
 
 class HipDriver(DeviceFactory):
     name = "hip"
-    default_allocator = "pool"
+    default_allocator = "malloc"
     default_command_buffer = "graph"
 
     def devices(self) -> Sequence[DeviceInfo]:
@@ -51,15 +51,14 @@ class HipDriver(DeviceFactory):
         return HipDevice(info)
 
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
-        from halden_hip.dialect import generate_hip
+        from halden_hip.kernel import compile_kernel
 
-        source, notes = generate_hip(kernel, target)
-        return Binary(hiprtc.load().compile_kernel(source, target, kernel.info), notes)
+        return compile_kernel(kernel, target)
 
     def source(self, kernel: ir.Kernel, target: str) -> str:
-        from halden_hip.dialect import generate_hip
+        from halden_hip import dialect
 
-        return generate_hip(kernel, target)[0]
+        return dialect.emit(dialect.to_grid(kernel), target)
 
     def toolchain(self) -> str:
         return hiprtc.load().toolchain()

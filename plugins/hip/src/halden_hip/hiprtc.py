@@ -17,6 +17,9 @@ from halden_hip.target import generation
 
 # Parsing HIP's header takes four fifths of the time, and generated kernels use none of it.
 _NO_HEADER = "--hiprtc-no-builtin-header"
+# Generated code asks for an atomic instruction only where it is right. Without the second option,
+# some releases would make a loop of it all the same.
+_KERNEL_OPTIONS = ("-std=c++17", "-munsafe-fp-atomics")
 _TARGET_OPTIONS = ("--offload-arch", "--gpu-architecture", "--cuda-gpu-arch", "-mcpu")
 _ENVIRONMENT = ("HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND")
 
@@ -56,9 +59,9 @@ class Compiler:
 
     def compile_kernel(self, source: str, target: str, kernel: KernelInfo) -> bytes:
         """Compiles generated source, which builds with or without HIP's header."""
-        code, log = self._run(source, target, ["-std=c++17", _NO_HEADER])
+        code, log = self._run(source, target, [*_KERNEL_OPTIONS, _NO_HEADER])
         if code is None and _NO_HEADER in log:
-            code, log = self._run(source, target, ["-std=c++17"])
+            code, log = self._run(source, target, _KERNEL_OPTIONS)
         if code is None:
             message = f"hiprtc could not compile {kernel.name} for {target}:\n{log}"
             raise CompileError(message, (kernel.location,), log)

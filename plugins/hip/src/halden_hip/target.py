@@ -24,3 +24,8 @@ def generation(target: str) -> int:
 
 def wavefront_size(target: str) -> int:
     return 64 if generation(target) == _OLDEST_GENERATION else 32
+
+
+def emulates_host_atomics(target: str) -> bool:
+    """Whether an atomic that PCIe cannot carry becomes a load and a store, instead of nothing."""
+    return generation(target) >= 12 or target.startswith(("gfx94", "gfx95"))

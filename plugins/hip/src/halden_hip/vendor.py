@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from halden.backend import Priority, Triple, UnsupportedError
 from halden.backend.streams import Aim, KernelCall, Vendor
 from halden_hip import hiprtc, runtime
+from halden_hip.blocks import Blocks
+from halden_hip.freeing import FreeingThread
 from halden_hip.pool import Pool
 
 _NULL_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = range(3)
@@ -18,7 +21,8 @@ _NULL_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = range(3)
 class _Extra(ctypes.Structure):
     """A launch's `extra` list, in the only order that HIP takes, and the size that it points to.
 
-    HIP ignores that size and reads as much as the kernel takes, so buffers are always whole.
+    HIP 6 ignores that size and reads as much as the kernel takes. Newer releases refuse any size
+    but zero for a kernel with no parameters. So buffers are always exactly whole.
     """
 
     _fields_ = (("words", ctypes.c_size_t * 5), ("size", ctypes.c_size_t))
@@ -32,7 +36,7 @@ class _Extra(ctypes.Structure):
 
 
 def _extra(parameters: bytes) -> _Extra:
-    return _Extra(ctypes.create_string_buffer(parameters))
+    return _Extra(ctypes.create_string_buffer(parameters, len(parameters)))
 
 
 class HipVendor(Vendor):
@@ -45,7 +49,14 @@ class HipVendor(Vendor):
         self._api = api = runtime.load()
         self._hip = hip = api.hip
         self._call = functools.partial(api.call_on, ordinal)
-        self._pool = Pool(ordinal)
+        self._has_other_devices = api.count_devices() > 1
+        self.blocks = Blocks()
+        self._freeing = FreeingThread(ordinal)
+        self._pool: Pool | None = None
+        #: The devices that may reach this one's memory.
+        self._peers: set[int] = set()
+        # A leaf lock, over the pool's creation and the peers.
+        self._sharing_lock = threading.Lock()
         lowest, highest = self._call(hip.hipDeviceGetStreamPriorityRange)
         self._priorities = {"low": lowest, "normal": 0, "high": highest}
         self._never_recorded = self.create_event(timed=False)
@@ -111,16 +122,33 @@ class HipVendor(Vendor):
     # Memory
 
     def allocate_device(self, nbytes: int, stream: int) -> int:
-        return self._pool.allocate(nbytes, stream)
+        address = int(self._call(self._hip.hipMalloc, nbytes))
+        self.blocks.add(address, nbytes)
+        return address
 
     def free_device(self, address: int, stream: int) -> None:
-        self._pool.free(address, stream)
+        self.blocks.remove(address)
+        self._freeing.post(self._hip.hipFree, address)
 
     def trim_pool(self) -> None:
-        self._pool.trim()
+        self._freeing.wait()
+        if self._pool is not None:
+            self._pool.trim()
 
     def free_memory(self) -> int:
-        return int(self._call(self._hip.hipMemGetInfo)[0]) + self._pool.idle_bytes()
+        """Blocks that wait to be freed do not count, so the core trims when it needs them."""
+        idle = 0 if self._pool is None else self._pool.idle_bytes()
+        return int(self._call(self._hip.hipMemGetInfo)[0]) + idle
+
+    def open_pool(self) -> Pool:
+        """The stream-ordered pool, which exists only once it is asked for."""
+        with self._sharing_lock:
+            if self._pool is None:
+                pool = Pool(self._ordinal)
+                for peer in self._peers:
+                    pool.share_with(peer)
+                self._pool = pool
+            return self._pool
 
     def allocate_host(self, nbytes: int) -> int:
         hip = self._hip
@@ -128,7 +156,7 @@ class HipVendor(Vendor):
         return int(self._call(hip.hipHostMalloc, nbytes, flags))
 
     def free_host(self, address: int) -> None:
-        self._call(self._hip.hipHostFree, address)
+        self._freeing.post(self._hip.hipHostFree, address)
 
     def is_host(self, address: int) -> bool:
         attributes = self._api.call(self._hip.hipPointerGetAttributes, address)
@@ -143,10 +171,26 @@ class HipVendor(Vendor):
         for one, other in ((self, peer), (peer, self)):
             if not self._api.call(self._hip.hipDeviceCanAccessPeer, one._ordinal, other._ordinal):
                 return False
-        # HIP picks which of the two devices runs a copy, so each must reach the other's pool.
-        peer._pool.share_with(self._ordinal)
-        self._pool.share_with(peer._ordinal)
+        # HIP picks which of the two devices runs a copy, so each must reach the other's memory.
+        peer._share_with(self._ordinal)
+        self._share_with(peer._ordinal)
         return True
+
+    def _share_with(self, ordinal: int) -> None:
+        hip = self._hip
+
+        def enable_peer_access() -> tuple[int]:
+            (code,) = hip.hipDeviceEnablePeerAccess(self._ordinal, 0)
+            if code == hip.hipError_t.hipErrorPeerAccessAlreadyEnabled:
+                hip.hipGetLastError()
+                return (0,)
+            return (code,)
+
+        with self._sharing_lock:
+            self._api.call_on(ordinal, enable_peer_access)
+            if self._pool is not None:
+                self._pool.share_with(ordinal)
+            self._peers.add(ordinal)
 
     # Code
 
@@ -178,17 +222,37 @@ class HipVendor(Vendor):
     def fast_launcher(
         self, function: int, parameters: ctypes.Array[ctypes.c_char], shared_memory: int
     ) -> Aim:
-        """The launch goes to the stream's device, so the current one is not looked at."""
-        launch = self._api.library.function("hipModuleLaunchKernel")
+        """Newer runtimes refuse a stream that is not the current device's, and keep the error."""
+        launch, get_device, set_device, fetch_error = (
+            self._api.library.function(name)
+            for name in ("hipModuleLaunchKernel", "hipGetDevice", "hipSetDevice", "hipGetLastError")
+        )
         pointer = ctypes.c_void_p.from_param
         handle, extra = pointer(function), ctypes.byref(_Extra(parameters))
+        ordinal, current = self._ordinal, ctypes.c_int()
+        read_current = functools.partial(get_device, ctypes.byref(current))
 
         def aim(stream: int, grid: Triple, block: Triple) -> Callable[[], int]:
-            if stream == _NULL_STREAM:
-                # This one handle means a different stream for each current device.
-                return lambda: 1
             shape = *grid, *block, shared_memory
-            return functools.partial(launch, handle, *shape, pointer(stream), None, extra)
+            call = functools.partial(launch, handle, *shape, pointer(stream), None, extra)
+
+            def fire() -> int:
+                code: int = call()
+                if code:
+                    fetch_error()
+                return code
+
+            def switch_and_fire() -> int:
+                read_current()
+                previous = current.value
+                if previous == ordinal:
+                    return fire()
+                try:
+                    return set_device(ordinal) or fire()
+                finally:
+                    set_device(previous)
+
+            return switch_and_fire if self._has_other_devices else fire
 
         return aim
 

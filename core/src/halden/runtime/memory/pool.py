@@ -100,7 +100,8 @@ class Pool:
             self._collect()
         self._quarantine.wait()
         self._give_back(0)
-        self._device.call(self._device.allocator.trim)
+        if not this_thread.answering_kernel:  # The backend may wait for the kernel that called.
+            self._device.call(self._device.allocator.trim)
 
     def set_limit(self, limit: int) -> None:
         self.limit = limit
