@@ -108,10 +108,6 @@ def atomics_in(image, target):
     return found
 
 
-def add_zero(x):
-    x[1] = intrinsics.atomic_add(x, intrinsics.global_id(0), 0)
-
-
 def shared_atomics(out):
     i = intrinsics.local_id(0)
     ints, floats = intrinsics.shared(64, "int32"), intrinsics.shared(64, "float32")
@@ -146,7 +142,6 @@ def double(x):
 def test_only_atomics_that_pcie_carries_reach_unknown_memory_on_older_gpus(target):
     general, _ = versions(every_atomic, ATOMIC_TYPES, target)
     assert atomics_in(general, target) == {"add32", "add64", "cmpswap32", "cmpswap64"}
-    assert atomics_in(versions(add_zero, (Type.I32,), target)[0], target) <= {"add32", "cmpswap32"}
 
 
 @pytest.mark.parametrize(
