@@ -46,6 +46,8 @@ def queue_work(rng):
             hal.queue().call(int)
         churn(x, rng.choice((1, 300)), over=4096)
         if rng.random() < 0.3:
+            device.backend.free(device.backend.allocate(4096))
+        if rng.random() < 0.3:
             hal.queue().wait(hal.Semaphore(), 1)
             churn(x, 1, over=4096)
     if rng.random() < 0.5:

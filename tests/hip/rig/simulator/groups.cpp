@@ -42,6 +42,21 @@ struct Fiber {
   Word offered;
 };
 
+// Moves on to the next group of the grid, unless this is the last.
+bool advance(Group& group) {
+  const Dim3 id = group.id, count = group.count;
+  if (id.x + 1 < count.x) {
+    group.id.x++;
+  } else if (id.y + 1 < count.y) {
+    group.id = {0, id.y + 1, id.z};
+  } else if (id.z + 1 < count.z) {
+    group.id = {0, 0, id.z + 1};
+  } else {
+    return false;
+  }
+  return true;
+}
+
 class Scheduler {
  public:
   ~Scheduler() {
@@ -137,7 +152,13 @@ thread_local const auto scheduler = std::make_unique<Scheduler>();
 
 void Scheduler::fiber_main() {
   Scheduler& self = *scheduler;
-  self.twin_->run(*rig_group);
+  Group& group = *rig_group;
+  self.twin_->run(group);
+  // A fiber that ran a whole group with no wait takes the next one too, which spares two switches.
+  while (!group.all_started && self.fibers_.size() == 1 && advance(group)) {
+    group.item = {};
+    self.twin_->run(group);
+  }
   self.wait(Fiber::kEnded);
 }
 
@@ -151,11 +172,9 @@ void run_grid(const Twin& twin, const hsa_kernel_dispatch_packet_t& packet, Agen
   group.wave_size = wave_size(gpu);
   group.atomics = atomic_faults(gpu);
   group.arguments = static_cast<const char*>(packet.kernarg_address);
-  for (group.id.z = 0; group.id.z < group.count.z; group.id.z++) {
-    for (group.id.y = 0; group.id.y < group.count.y; group.id.y++) {
-      for (group.id.x = 0; group.id.x < group.count.x; group.id.x++) scheduler->run(twin, group);
-    }
-  }
+  do {
+    scheduler->run(twin, group);
+  } while (advance(group));
   compare_exchanges += group.compare_exchanges;
 }
 
