@@ -140,7 +140,8 @@ def test_the_callers_context_is_left_as_it_was(gpu, foreign):
     seen = []
 
     def work():
-        own = int(cu.cuCtxCreate(None, 0, gpu.info.ordinal)[1]) if foreign else 0
+        options = (None,) if cu.CUDA_VERSION >= 13000 else ()
+        own = int(cu.cuCtxCreate(*options, 0, gpu.info.ordinal)[1]) if foreign else 0
         with hal.use(gpu):
             run_axpy(gpu.compile(AXPY))
             x, commands = hal.zeros(10, "int16"), gpu.command_buffer()
