@@ -113,3 +113,10 @@ def test_the_dump_folder_may_have_spaces_and_a_tilde_and_a_bad_one_is_named(
     done = run_child(KERNEL + source, env={**env, "HALDEN_VULKAN_DUMP": " ~/My Modules "})
     assert len(list((tmp_path / "My Modules").glob("*.spv"))) == 1
     assert done.stdout.startswith("HALDEN_VULKAN_DUMP is ")
+
+
+@pytest.mark.parametrize(("setting", "warns"), [("-float_controls", True), ("-subnormals", False)])
+def test_a_device_that_may_lose_nans_says_so(lavapipe, run_child, setting, warns):
+    env = {**lavapipe, "HALDEN_VULKAN_TARGET": setting}
+    done = run_child("import halden; halden.device('vulkan')", env=env)
+    assert ("does not promise to keep nans" in done.stderr) == warns

@@ -84,6 +84,8 @@ class DeviceInfo:
     - `limits`: what it can hold and launch.
     - `features`: the optional capabilities that it has.
     - `dlpack`: DLPack's device type and id for device memory, if other libraries can address it.
+    - `flushes_subnormals`: which of "float32" and "float64" may lose their subnormal numbers. An
+      operation may read such an operand, or give such a result, as a zero of the same sign.
     """
 
     driver: str
@@ -94,8 +96,6 @@ class DeviceInfo:
     limits: Limits
     features: frozenset[Feature]
     dlpack: tuple[int, int] | None = None
-    #: Which of "float32" and "float64" may lose their subnormal numbers: an operation may read
-    #: such an operand, or give such a result, as a zero of the same sign. Other types keep them.
     flushes_subnormals: tuple[str, ...] = ()
 
     @property

@@ -10,24 +10,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+import conda_forge
+from conda_forge import InstallError
+
 PACKAGE = "hip-runtime-amd=6.3.3"
 SOURCES = Path(__file__).resolve().parent
-
-
-class RigError(Exception):
-    """The rig cannot be set up here. The message says what is missing."""
 
 
 def cache_directory():
     if "HIP_RIG_DIR" in os.environ:
         return Path(os.environ["HIP_RIG_DIR"]).resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "halden-hip-rig"
+    return conda_forge.cache_directory("halden-hip-rig")
 
 
 def install():
     """Returns AMD's untouched runtime, and a ROCm prefix that has the simulator under it."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise RigError(
+        raise InstallError(
             f"AMD's runtime is packaged only for x86-64 Linux, and this machine is "
             f"{platform.machine()} {sys.platform}"
         )
@@ -37,8 +37,7 @@ def install():
         root.mkdir(parents=True, exist_ok=True)
         with (root / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (runtime / "complete").exists():
-                install_runtime(runtime)
+            conda_forge.install(PACKAGE, runtime)
             if not (home / "complete").exists():
                 build(runtime, home)
     return runtime, home
@@ -52,23 +51,14 @@ def source_digest():
 def find_program(name, purpose):
     path = shutil.which(name)
     if path is None:
-        raise RigError(f"{name} is needed {purpose}; install it and put it on PATH")
+        raise InstallError(f"{name} is needed {purpose}; install it and put it on PATH")
     return path
 
 
 def run(*command):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise RigError(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
-
-
-def install_runtime(runtime):
-    micromamba = find_program("micromamba", f"to install {PACKAGE} from conda-forge")
-    print(f"HIP rig: installing {PACKAGE} in {runtime}", file=sys.stderr)
-    shutil.rmtree(runtime, ignore_errors=True)
-    channel = ("--override-channels", "--channel", "conda-forge")
-    run(micromamba, "create", "--yes", "--prefix", runtime, *channel, PACKAGE)
-    (runtime / "complete").touch()
+        raise InstallError(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
 
 
 def build(runtime, home):

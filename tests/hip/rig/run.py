@@ -10,13 +10,13 @@ The arguments are Python's own, and child processes inherit the rig. See README.
 import os
 import sys
 
-from install import RigError, install
+from install import InstallError, install
 
 
 def main():
     try:
         runtime, home = install()
-    except RigError as error:
+    except InstallError as error:
         sys.exit(f"HIP rig: {error}")
     if len(sys.argv) == 1:
         return

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from halden.backend import DriverUnavailableError
+from halden.backend import DriverUnavailableError, guard_lock
 from halden.backend.loader import Library, load_library
 
 _CURE = "install ROCm 6.3 or newer, and set ROCM_PATH if it is not in /opt/rocm"
@@ -21,7 +21,7 @@ _OLD_CPP_CURE = (
 )
 
 # A leaf lock: nothing of halden's is called while it is held.
-_binding_lock = threading.Lock()
+_binding_lock = guard_lock(threading.Lock())
 
 
 def find(title: str, stem: str, versions: Sequence[int], beside: Library | None = None) -> Library:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from halden.backend import Priority, Triple, UnsupportedError
+from halden.backend import Priority, Triple, UnsupportedError, guard_lock
 from halden.backend.streams import Aim, KernelCall, Vendor
 from halden_hip import hiprtc, runtime
 from halden_hip.blocks import Blocks
@@ -56,7 +56,7 @@ class HipVendor(Vendor):
         #: The devices that may reach this one's memory.
         self._peers: set[int] = set()
         # A leaf lock, over the pool's creation and the peers.
-        self._sharing_lock = threading.Lock()
+        self._sharing_lock = guard_lock(threading.Lock())
         lowest, highest = self._call(hip.hipDeviceGetStreamPriorityRange)
         self._priorities = {"low": lowest, "normal": 0, "high": highest}
         self._never_recorded = self.create_event(timed=False)

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 from collections.abc import Sequence
 
 from halden.backend import (
@@ -38,6 +39,11 @@ class VulkanDevice(Device):
         self.info = info
         self.adapter = adapter
         self._target = adapter.target()
+        if ("SignedZeroInfNanPreserve", 32) not in adapter.float_controls():
+            logging.getLogger("halden").warning(
+                "%s (%s) does not promise to keep nans, infinities and negative zeros, so kernels "
+                "that meet one may give any number", info.uri, info.name,
+            )  # fmt: skip
 
         priorities = _QUEUES[: adapter.queue_count]
         if len(priorities) < 3:

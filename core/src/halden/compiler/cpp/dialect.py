@@ -49,6 +49,9 @@ class Dialect:
     - `system_fence`: a statement that orders the thread's reads and writes as the host sees them.
       It goes before and after each of those updates, and after each such atomic load.
     - `copy_bytes`: the name of a function like `memcpy`, through which bits change their type.
+    - `max_static_shared`: the most bytes of shared arrays that the compiler lets a kernel declare,
+      if the device has more. Past it they lie in dynamic shared memory, of which each launch must
+      be given `dynamic_shared_bytes`.
 
     Numbers:
 

@@ -37,7 +37,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def cbrt(x: Value) -> Value:
-    size = abs(x)
+    size = flip_sign(x, sign_bit(x))  # `abs` may flush a subnormal number.
     significand, exponent = decompose(size, math.sqrt(0.5))
     e = to_float(exponent)
     thirds = (e * (1 / 3)).apply("rint")

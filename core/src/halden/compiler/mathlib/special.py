@@ -88,14 +88,17 @@ def _log_gamma(x: Value) -> Pair:
     return result
 
 
+def _is_pole(x: Value) -> Value:
+    # A device may take a subnormal number for zero when it compares, but not when it rounds.
+    return x.eq(0) | (x < 0) & x.apply("floor").eq(x)
+
+
 def lgamma(x: Value) -> Value:
-    pole = (x <= 0) & x.apply("floor").eq(x)
-    return select(pole, math.inf, select(x < math.inf, _log_gamma(x).rounded(), x))
+    return select(_is_pole(x), math.inf, select(x < math.inf, _log_gamma(x).rounded(), x))
 
 
 def tgamma(x: Value) -> Value:
-    whole = x.apply("floor")
     size = exp_of_pair(_log_gamma(x))
-    result = select((x < 0) & (is_odd(whole) | (x > -1)), -size, size)
+    result = select((x < 0) & (is_odd(x.apply("floor")) | (x > -1)), -size, size)
     at_pole = select(x.eq(0), copysign(x.like(math.inf), x), math.nan)
-    return select((x <= 0) & whole.eq(x), at_pole, select(x < math.inf, result, x))
+    return select(_is_pole(x), at_pole, select(x < math.inf, result, x))
