@@ -97,6 +97,7 @@ def atan2(y: Value, x: Value) -> Value:
     total, limit = rise + run, 2.0 ** (b.bias - b.precision)
     factor = select(total > limit, 1 / 16, select(total < 1 / limit, 2.0**b.precision, 1.0))
     infinite = rise.eq(math.inf) & run.eq(math.inf)
-    rise = select(infinite, 1.0, rise * factor)
-    run = select(infinite | total.eq(0), 1.0, run * factor)
+    rise, run = select(infinite, 1.0, rise * factor), run * factor
+    # A device may have flushed the total but not the products, which are no longer subnormal.
+    run = select(infinite | (rise + run).eq(0), 1.0, run)
     return flip_sign(_angle(rise, run, x.bits() < 0), sign_bit(y))
