@@ -6,11 +6,19 @@ import sys
 import pytest
 
 MEMORY_TESTS = "test_buffers or test_lifetimes or test_arrays"
+KERNEL_TESTS = "test_kernel_ or test_math or test_random_programs"
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("uri", "selection"), [("cpu", ""), ("mock", ""), ("mock?allocator=exact", MEMORY_TESTS)]
+    ("uri", "selection"),
+    [
+        pytest.param("cpu", KERNEL_TESTS, id="kernels-cpu"),
+        pytest.param("mock", KERNEL_TESTS, id="kernels-mock"),
+        pytest.param("cpu", f"not ({KERNEL_TESTS})", id="runtime-cpu"),
+        pytest.param("mock", f"not ({KERNEL_TESTS})", id="runtime-mock"),
+        pytest.param("mock?allocator=exact", MEMORY_TESTS, id="memory-mock"),
+    ],
 )
 def test_the_suite_passes(run_command, tmp_path, uri, selection):
     check = [sys.executable, "-m", "halden", "check", uri, "-q", "-k", selection]

@@ -24,14 +24,13 @@ import sys
 import pytest
 
 from halden.backend import codegen
-from halden.runtime.base import registry
+from halden.runtime.commands import compiling
 from halden_cuda import dialect, nvrtc
 from halden_cuda.target import Target
 
-cpu = registry.find("cpu").require()
-compile_for_cpu, sources = cpu.compile, set()
+compile_for_cpu, sources = compiling.compile_cached, set()
 
-def compile_for_both(kernel, target):
+def compile_for_both(driver, kernel, *rest):
     if kernel.info.shared_bytes <= 227 << 10:
         grid = codegen.to_grid(kernel, dialect.GRID, codegen.ir.LIBRARY_MATH)
         source = codegen.emit_cpp(grid, dialect.DIALECT, [codegen.VALUE_ENTRY])
@@ -39,9 +38,9 @@ def compile_for_both(kernel, target):
             quick = ["--Ofast-compile=max"] if nvrtc.load().version >= (12, 9) else []
             nvrtc.load().compile(source, Target(90), quick, kernel.info)
             sources.add(source)
-    return compile_for_cpu(kernel, target)
+    return compile_for_cpu(driver, kernel, *rest)
 
-cpu.compile = compile_for_both
+compiling.compile_cached = compile_for_both
 code = pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]])
 print(len(sources))
 sys.exit(code)
@@ -74,7 +73,7 @@ def shadow(compiler, require_driver, run_child):
     require_driver("cpu")
 
     def shadow(*arguments):
-        child = run_child(SHADOW, *arguments, env={"HALDEN_CACHE_SIZE": 0}, timeout=280)
+        child = run_child(SHADOW, *arguments, timeout=280)
         return int(child.stdout.split()[-1])
 
     return shadow

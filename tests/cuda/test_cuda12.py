@@ -21,7 +21,8 @@ def test_discovery_and_compiling_work_with_cuda_12(compiler, run_command, tmp_pa
     assert run_command(sys.executable, "-c", version, env=env).stdout == "(12, 4)\n"
 
     files = [HERE / f"test_{part}.py" for part in ("discovery", "compile", "binaries")]
-    # This NVRTC has no quick mode, so of the large batches it gets those with most kinds of code.
-    chosen = "not (conformance_kernels or examples or iree) or groups or messages"
+    # This NVRTC has no quick mode, so it gets the one batch with the most kinds of code. Nor are
+    # the tests repeated in which it plays no part.
+    chosen = "not (conformance_kernels or examples or iree or damage or linear or loader) or groups"
     pytest_ = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     run_command(*pytest_, *files, "-k", chosen, env=env, timeout=280)

@@ -77,9 +77,11 @@ class DriverUnavailableError(HalError, RuntimeError):
 
 
 class UnsupportedError(HalError, NotImplementedError):
-    """The device lacks a feature that the call needs."""
+    """The device lacks a feature that the call needs.
 
-    #: From the kernel down to the line that needs it, if one line does.
+    - `frames`: from the kernel down to the line that needs it, if one line does.
+    """
+
     frames: tuple[Frame, ...] = ()
 
 

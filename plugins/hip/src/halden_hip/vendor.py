@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from halden.backend import Priority, Triple, UnsupportedError, guard_lock
-from halden.backend.streams import Aim, KernelCall, Vendor
+from halden.backend.streams import Aim, FreeingThread, KernelCall, Vendor
 from halden_hip import hiprtc, runtime
 from halden_hip.blocks import Blocks
-from halden_hip.freeing import FreeingThread
 from halden_hip.pool import Pool
 
 _NULL_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = range(3)
@@ -51,7 +50,11 @@ class HipVendor(Vendor):
         self._call = functools.partial(api.call_on, ordinal)
         self._has_other_devices = api.count_devices() > 1
         self.blocks = Blocks()
-        self._freeing = FreeingThread(ordinal)
+        self._freeing = FreeingThread()
+        # In the default mode, a free would spoil the graph that any other library is capturing.
+        mode = ctypes.c_int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        set_mode = api.library.function("hipThreadExchangeStreamCaptureMode")
+        self._freeing.post(functools.partial(set_mode, ctypes.byref(mode)))
         self._pool: Pool | None = None
         #: The devices that may reach this one's memory.
         self._peers: set[int] = set()
@@ -128,7 +131,7 @@ class HipVendor(Vendor):
 
     def free_device(self, address: int, stream: int) -> None:
         self.blocks.remove(address)
-        self._freeing.post(self._hip.hipFree, address)
+        self._freeing.post(functools.partial(self._call, self._hip.hipFree, address))
 
     def trim_pool(self) -> None:
         self._freeing.wait()
@@ -156,7 +159,7 @@ class HipVendor(Vendor):
         return int(self._call(hip.hipHostMalloc, nbytes, flags))
 
     def free_host(self, address: int) -> None:
-        self._freeing.post(self._hip.hipHostFree, address)
+        self._freeing.post(functools.partial(self._call, self._hip.hipHostFree, address))
 
     def is_host(self, address: int) -> bool:
         attributes = self._api.call(self._hip.hipPointerGetAttributes, address)

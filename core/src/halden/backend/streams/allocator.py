@@ -1,4 +1,4 @@
-"""Device memory from the driver's stream-ordered pool, and page-locked host memory."""
+"""Device memory from the vendor, and page-locked host memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from halden.records import MemoryKind
 
 
 class PoolAllocator(Allocator):
-    """Unlike the drivers' plain `free`, which waits for the whole device, the pool never stalls."""
+    """`Vendor.free_device` must not wait: it frees into a pool, or through a `FreeingThread`."""
 
     def __init__(self, device: StreamDevice) -> None:
         self._device = device

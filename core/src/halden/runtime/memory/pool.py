@@ -170,7 +170,7 @@ class Pool:
         return block
 
     def _is_idle(self, block: Block) -> bool:
-        return not [access for access in block.accesses if not access.stream.poll(access.serial)]
+        return all(access.stream.poll(access.serial) for access in block.accesses)
 
     def _spares(self) -> list[Block]:
         return [b for streams in self._bins.values() for spares in streams.values() for b in spares]
