@@ -109,6 +109,8 @@ def forget(failure: Failure) -> None:
 
 def log_unraised(keep: int = 0) -> None:
     """Logs all but the newest `keep` errors that no wait has raised. Needs no lock."""
-    for key in list(_unraised)[: -keep or None] if len(_unraised) > keep else ():
+    if len(_unraised) <= keep:
+        return
+    for key in list(_unraised)[: -keep or None]:
         for failure in list(_unraised.pop(key, ()))[:1]:
             log.error("queued work failed, and nothing waited for it", exc_info=failure.error)
