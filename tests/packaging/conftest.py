@@ -20,8 +20,6 @@ CLEAN = dict.fromkeys(
 )
 #: Compiling is slow, so a build does that only for a test that asks.
 PURE = {**CLEAN, "HALDEN_BUILD": "python"}
-#: pip would otherwise compile all of the build tools' source, once for each of our packages.
-NO_BYTECODE = {"PIP_COMPILE": "0"}
 PROGRAM = """
 import numpy as np
 import halden as hal
@@ -122,7 +120,7 @@ class Environment:
         return self.run(*pip, verb, *flags, *arguments, **options)
 
     def install(self, *arguments, env=None, **options):
-        options["env"] = {**PURE, **NO_BYTECODE, **(env or {})}
+        options["env"] = {**PURE, **(env or {})}
         return self._manage("install", *self._decoys, *arguments, timeout=400, **options)
 
     def uninstall(self, name):

@@ -32,6 +32,9 @@ def compiler(tmp_path):
 def test_a_compiled_wheel(compiler, environment, wheels, copy_project, tmp_path):
     env = environment("uv")
     checkout = copy_project(tmp_path / "a checkout")
+    # The rest of the suite runs all of the modules, so the first few will do here.
+    tool = checkout / "core/tools/compile_runtime.py"
+    tool.write_text(tool.read_text().replace("for name in MODULES:", "for name in MODULES[:3]:"))
     # This builds the sdist, and the wheel from that.
     build = [sys.executable, "-m", "uv", "build", "--python", sys.executable, "core"]
     # Optimising takes most of the time, and the rest of the suite runs optimised modules.
@@ -45,12 +48,12 @@ def test_a_compiled_wheel(compiler, environment, wheels, copy_project, tmp_path)
     assert env.build() == ("compiled", None)
     assert env.runs_a_kernel()
     with zipfile.ZipFile(wheel) as archive:
-        assert "halden/runtime/commands/call.py" in archive.namelist()
+        assert "halden/runtime/base/layout.py" in archive.namelist()
 
     # As after `pip install -e .`: the checkout's source comes before an installed copy.
     (env.site / "first.pth").write_text(f"import sys; sys.path.insert(0, '{checkout}/core/src')\n")
     assert env.build() == ("compiled", None)
-    with (checkout / "core/src/halden/runtime/commands/call.py").open("a") as source:
+    with (checkout / "core/src/halden/runtime/base/layout.py").open("a") as source:
         source.write("# Edited.\n")
     assert "has changed since it was compiled" in env.build()[1]
 
