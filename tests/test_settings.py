@@ -47,6 +47,7 @@ def test_an_empty_setting_is_unset(first_use):
     ("name", "value", "cure"),
     [
         ("MEMORY_LIMIT", "0.8", "write '80%'"),
+        ("MEMORY_LIMIT", "80", "give a unit"),
         ("MEMORY_LIMIT", "lots", "'8GiB'"),
         ("CPU_THREADS", "two", "a number from 1"),
         ("CPU_TARGET", "avx9", "runs only"),
@@ -81,6 +82,17 @@ def test_commands_give_a_bad_setting_without_a_traceback(run_command, command):
 def test_a_uri_may_have_capitals_and_spaces_around_it(uri):
     assert hal.device(uri) is hal.device("mock:1")
     assert hal.devices(" MOCK ") == hal.devices("mock")
+
+
+def test_a_bundle_names_its_driver_in_lower_case(run_command, tmp_path):
+    source = "import halden\n@halden.kernel\ndef one(x):\n    x[0] = 1\n"
+    (tmp_path / "ones.py").write_text(source)
+    build = ["compile", "ones.py", "-k", "one(int32[:])", "-t", " MOCK"]
+    run_command(sys.executable, "-m", "halden", *build, cwd=tmp_path)
+    with hal.use("mock") as device:
+        x = hal.zeros(1, "int32")
+        device.load(tmp_path / "ones.halden")["one"](x, over=1)
+        assert x.numpy().tolist() == [1]
 
 
 def test_only_extras_that_exist_are_advised(run_child):

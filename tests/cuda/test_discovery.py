@@ -105,6 +105,11 @@ def test_the_nvrtc_that_the_driver_runs_wins_over_that_of_the_bindings(discover,
     assert discover(version=12080, before=before)["available"] == (compiler.version[0] == 12)
 
 
+def test_volta_needs_the_older_nvrtc(discover, compiler):
+    report = discover(major=7)
+    assert report["available"] if compiler.version[0] == 12 else "'cuda12'" in report["reason"]
+
+
 def test_a_missing_optional_symbol_turns_off_one_feature(discover):
     report = discover(without=["cuFuncGetParamInfo"])
     assert report["available"]

@@ -36,6 +36,11 @@ static __device__ __forceinline__ u16 float_to_half(f32 value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+// Given a 16-bit negation, the assembler merges it with a later widening, and -32768 becomes 32768.
+static __device__ __forceinline__ u32 in_32_bits(u32 value) {
+    asm("" : "+r"(value));
+    return value;
+}
 """
 
 DIALECT = codegen.Dialect(
@@ -50,6 +55,7 @@ DIALECT = codegen.Dialect(
     # and the fences around each update show it to the host.
     system_atomic="atomic{op}",
     max_static_shared=48 << 10,
+    narrow_result="in_32_bits({value})",
     prelude=_PRELUDE,
 )
 #: A lane that spins for the host call's lock can starve the lane of its warp that holds it: on

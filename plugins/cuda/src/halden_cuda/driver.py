@@ -34,16 +34,19 @@ class CudaDriver(DeviceFactory):
             )
         try:
             from halden_cuda.device import describe
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             raise DriverUnavailableError(f"{error}; pip install cuda-bindings") from error
 
         found = [describe(ordinal) for ordinal in range(count)]
         oldest = min(compiler.architectures)
         usable = [info for info in found if Target.parse(info.target).architecture >= oldest]
         if not usable:
+            # CUDA 13 has dropped Volta.
+            volta = any(info.target in ("sm_70", "sm_72") for info in found)
+            cure = "install halden's extra 'cuda12'" if volta else "use a newer GPU"
             raise DriverUnavailableError(
                 f"{found[0].name} is {found[0].target}, and with NVRTC {compiler.describe()} "
-                f"halden needs sm_{oldest} or newer; use a newer GPU, or halden's Vulkan backend"
+                f"halden needs sm_{oldest} or newer; {cure}, or use halden's Vulkan backend"
             )
         return usable
 

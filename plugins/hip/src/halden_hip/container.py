@@ -70,6 +70,8 @@ class Container:
         corrupt(f"nothing is loaded at address {address:#x}")
 
     def _check_section(self, section: elf.Section) -> None:
+        if section.kind == elf.SHT_NULL:
+            self.file.content(section)
         if section.size > _MOST_MAPPED_BYTES:
             corrupt("a section's header is malformed")
         if section.kind == elf.SHT_NOTE and section.alignment != 4:
@@ -113,8 +115,6 @@ def _as_hip_sees(data: bytes) -> elf.File:
         corrupt("its first section is not empty")
     start, end = file.sections_at, file.sections_at + 64 * sections
     for section in file.sections:
-        if section.kind == elf.SHT_NULL:
-            file.content(section)
         if section.offset > start:
             start = section.offset
             end = start + (0 if section.kind == elf.SHT_NOBITS else section.size)

@@ -55,6 +55,8 @@ class Dialect:
 
     Numbers:
 
+    - `narrow_result`: the u32 `{value}` of an operation on 8 or 16 bits, before it is cut down. It
+      is for keeping a compiler from doing the operation in fewer bits.
     - `half_to_float`: the f32 for the u16 `{bits}` of a float16.
     - `float_to_half`: the u16 bits of the float16 that is nearest to the f32 `{value}`, with ties
       to even.
@@ -87,3 +89,4 @@ class Dialect:
     clz: str = "__clzll((i64){value})"
     copy_bytes: str = "memcpy"
     max_static_shared: int | None = None
+    narrow_result: str = "{value}"

@@ -164,10 +164,11 @@ class Expressions:
         if kind.is_float:
             return f"(-{value})" if op == "neg" else self._math("fabs", kind, value)
         if op in ("neg", "not"):
-            return f"({held})({'0u - ' if op == 'neg' else '~'}{value})"
+            return self._cut(f"{'0u - ' if op == 'neg' else '~'}{value}", kind)
         wide = "(u64)a"
         if op == "abs":
             body = f"({true_type(kind)})a < 0 ? 0u - a : a" if kind.is_signed else "a"
+            body = self._cut(body, kind) if kind.bits < 32 else body
         elif op == "popcount":
             body = self._dialect.popcount.format(value=wide)
         else:
@@ -193,8 +194,13 @@ class Expressions:
             return f"(bool)({left} {symbol} {right})"
         if kind.bits < 32:
             # Left alone, the operands would become signed ints.
-            return f"({held})((u32){left} {symbol} (u32){right})"
+            return self._cut(f"(u32){left} {symbol} (u32){right}", kind)
         return f"({left} {symbol} {right})"
+
+    def _cut(self, result: str, kind: Type) -> str:
+        if kind.bits < 32:
+            result = self._dialect.narrow_result.format(value=result)
+        return f"({held_as(kind)})({result})"
 
     def _cast(self, value: ir.Expr, kind: Type) -> str:
         source, number = value.type, self.number(value)

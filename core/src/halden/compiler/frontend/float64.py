@@ -18,8 +18,8 @@ from halden.records import Feature
 
 _SCALAR_CURE = (
     "convert with np.float32(...) before the arithmetic, or use Python floats and the math module, "
-    "which work on every device; NumPy makes a float64 in np.sqrt(2), and of an int32 or int64 "
-    "that meets a float"
+    "which work on every device; NumPy makes a float64 in np.sqrt(2) or np.where(c, 1.0, 0.0), and "
+    "of its integers and bools when they meet a Python float"
 )
 _ARRAY_CURE = "give the array the dtype np.float32"
 

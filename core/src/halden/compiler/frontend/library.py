@@ -57,7 +57,7 @@ def _to_int(rounding: str = "") -> Handler:
 
 def _round(b: Builder, /, number: Value, ndigits: Value = NONE) -> Value:
     if not is_none(ndigits):
-        raise Refusal("round() takes no digits in a kernel", "write np.rint(x * 100) / 100")
+        raise Refusal("round() takes no digits in a kernel", "write round(x * 100) / 100")
     return _to_int("rint")(b, number)
 
 

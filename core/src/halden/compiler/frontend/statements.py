@@ -66,7 +66,8 @@ class KernelTranslator:
         b.position = Position(outer.scope, node, outer.caller, outer.depth + 1)
         b.step()
         result = expressions.translate(self, node)
-        b.note_float64(result)
+        if not isinstance(node, ast.Name):  # What computes with a variable is to blame.
+            b.note_float64(result)
         if isinstance(result, Scalar) and b.position.depth % _TREE_LEVELS == 0:
             result = b.share(result)
         b.position = outer

@@ -252,6 +252,8 @@ def _load(entry: importlib.metadata.EntryPoint) -> _Plugin:
             f"its plugin failed to load: {_describe(error)}; upgrade or uninstall "
             f"{origin.distribution}"
         )
+        if isinstance(error, ImportError) and (error.name or "").startswith("halden."):
+            origin.problem += ", or upgrade halden if the plugin is the newer of the two"
         return _Plugin(origin)
     return plugin
 

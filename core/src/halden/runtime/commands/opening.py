@@ -127,9 +127,7 @@ def _open(uri: str) -> DeviceState:
         if plain not in _natives:
             _natives[plain] = factory.open(factory.describe(ordinal))
         native = _natives[plain]
-        size = settings.read("HALDEN_MEMORY_LIMIT")
-        total = native.info.limits.memory
-        limit = settings.parse_size(size, "HALDEN_MEMORY_LIMIT", total) if size else None
+        limit = _memory_limit(native.info.limits.memory)
         state = DeviceState(canonical, driver, native, make_allocator(native), command_buffers)
         streams_of[state] = Streams(state, int(streams))
         pools = pools_of[state] = {kind: Pool(state, kind) for kind in typing.get_args(MemoryKind)}
@@ -140,6 +138,17 @@ def _open(uri: str) -> DeviceState:
         opened.append(state)
         _by_uri[canonical] = state
     return _by_uri[canonical]
+
+
+def _memory_limit(total: int) -> int | None:
+    text = settings.read("HALDEN_MEMORY_LIMIT")
+    limit = settings.parse_size(text, "HALDEN_MEMORY_LIMIT", total) if text else None
+    if limit is not None and limit <= 100:
+        raise ValueError(
+            f"HALDEN_MEMORY_LIMIT is {text!r}, which is {limit} bytes; give a unit, as in '8GiB' "
+            "or '80%', or leave it unset"
+        )
+    return limit
 
 
 def _parse(uri: str) -> tuple[str, int, dict[str, str]]:

@@ -44,6 +44,45 @@ def test_integer_operations_match_numpy(device, dtype):
     table(integer_operations, dtype, 28)
 
 
+# NVIDIA's compilers have got each of these wrong. The loop and the branch are needed for that.
+
+
+def negate_after_a_loop(out, values, n):
+    i = hal.global_id(0)
+    for _ in range(i % 6, -4, -2):
+        last = 3
+    out[i, 0] = -values[i]
+    out[i, 1] = last
+
+
+def count_before_a_branch(out, values, n):
+    i = hal.global_id(0)
+    count = np.bitwise_count(values[i])
+    if not n:
+        values[i // 3]
+    out[i, 0] = count
+
+
+def low_bits(out, values, n):
+    i = hal.global_id(0)
+    out[i, 0] = i % -5 % 2
+    out[i, 1] = n ** (values[i] ** 3 & 3) % 97
+    out[i, 2] = np.sign(~values[i // 3])
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "result"),
+    [
+        (negate_after_a_loop, "int16", "float32"),
+        (count_before_a_branch, "uint16", "int64"),
+        (low_bits, "int64", "int64"),
+    ],
+)
+def test_results_are_right_where_few_bits_count(device, function, dtype, result):
+    values = edge_values(dtype)
+    agrees(function, np.zeros((len(values), 3), result), values, 4, over=len(values))
+
+
 def float_operations(out, values):
     i, j = hal.global_id()
     x, y = values[i], values[j]

@@ -69,6 +69,8 @@ class Arithmetic:
         builder = self._builder
         if not self._target.float16:
             return builder.subroutine(floats.widen_half, value)
+        # NVIDIA's driver can otherwise take the float32 that this was rounded from.
+        value += unknown_zero(builder)
         pair = builder.result("Bitcast", builder.module.vector(Type.F16, 2), value.id)
         return builder.value("CompositeExtract", Type.F16, pair, 0).to(Type.F32)
 
@@ -97,7 +99,10 @@ class Arithmetic:
             return self._count(op, value, type).to(Type.U32).to(value.type)
         if op == "abs":
             return self.wrap((value < 0).select(-value, value), type) if type.is_signed else value
-        return self.wrap(-value if op == "neg" else ~value, type)
+        if op == "not":
+            # NVIDIA's driver 580 fails to compile `sign(~x)` if it can see the complement.
+            return self.wrap(~value + unknown_zero(self._builder).to(value.type), type)
+        return self.wrap(-value, type)
 
     def _count(self, op: str, value: Value, type: Type) -> Value:
         if type.bits < 32:
@@ -122,6 +127,10 @@ class Arithmetic:
                 # can see that the indices are 64-bit quotients or remainders.
                 result = left % right if op == "rem" else left / right
                 return result | unknown_zero(self._builder).to(result.type)
+            case "and" if type.bits == 64:
+                # If that driver can see that a mask keeps only a few bits, it does the arithmetic
+                # before it in that many, and gets `i % -5 % 2` wrong. No bit of this one is known.
+                return left & (right | -unknown_zero(self._builder).to(right.type))
             case "shr":
                 return left >> right
             case "shl":

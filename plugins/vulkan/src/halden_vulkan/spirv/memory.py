@@ -133,7 +133,9 @@ class Memory:
         value = self._builder.value("Load", place.cell, place.pointer, *place.access)
         if type.size >= 4:
             return value.bits_as(self._arithmetic.register(type))
-        value = value.to(Type.U32)
+        # If NVIDIA's driver 580 can see that the value is narrow, it may compute in 16 bits and
+        # widen the result wrongly: `-x` of -32768 gives 32768, and bits are counted twice.
+        value = value.to(Type.U32) | unknown_zero(self._builder)
         if place.shift is not None:
             value = value >> place.shift & (1 << type.bits) - 1
         if type is Type.BOOL:

@@ -26,9 +26,9 @@ def find_targets(text: str) -> list[Target]:
     name, colon, chosen = text.partition(":")
     driver = registry.find(name)
     factory = driver.require()
-    names = [chosen] if colon else [device.target for device in driver.devices()]
+    names = [chosen.strip()] if colon else [device.target for device in driver.devices()]
     producer = f"{driver.distribution} {driver.version} {factory.toolchain()}".strip()
-    return [Target(name, target, factory.binary_version, producer) for target in names]
+    return [Target(driver.name, target, factory.binary_version, producer) for target in names]
 
 
 def build(
