@@ -92,7 +92,7 @@ def test_python_floats_agree_with_python_and_leave_no_float64_operation(plain, k
         ("v = hal.local(2, float); v[:] = a; y[i] = v[i]", "v[:]"),
         ("y[i] = d * y[i]", "d * y[i]"),
         ("y[i] = np.float32(d) * y[i] + d * y[i]", "d * y[i]"),
-        ("y[i] = sum(v * np.sqrt(2) for v in y)", "v * np.sqrt(2)"),
+        ("for v in y: y[i] = np.float32(a); a += v * np.sqrt(2)", "v * np.sqrt(2)"),
         ("y[i] = a * a + np.float64(y[i]) / 3", "np.float64(y[i])"),
         ("y[i] = k[i] * y[i]", "k[i] * y[i]"),
         ("y[i] = k[i] / 3", "k[i] / 3"),

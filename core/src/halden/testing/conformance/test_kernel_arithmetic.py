@@ -51,36 +51,32 @@ def negate_after_a_loop(out, values, n):
     i = hal.global_id(0)
     for _ in range(i % 6, -4, -2):
         last = 3
-    out[i, 0] = -values[i]
+    out[i, 0] = -values[i, 0]
     out[i, 1] = last
 
 
 def count_before_a_branch(out, values, n):
     i = hal.global_id(0)
-    count = np.bitwise_count(values[i])
+    kept, count = n, np.bitwise_count(values[i, 0])
     if not n:
-        values[i // 3]
+        kept, kept = values[i // 3, 1], kept
     out[i, 0] = count
 
 
 def low_bits(out, values, n):
     i = hal.global_id(0)
     out[i, 0] = i % -5 % 2
-    out[i, 1] = n ** (values[i] ** 3 & 3) % 97
-    out[i, 2] = np.sign(~values[i // 3])
+    out[i, 1] = 4 ** (values[i, 0] ** 3 & 3) % 97
+    out[i, 2] = np.sign(~values[i // 3, 0])
 
 
 @pytest.mark.parametrize(
-    ("function", "dtype", "result"),
-    [
-        (negate_after_a_loop, "int16", "float32"),
-        (count_before_a_branch, "uint16", "int64"),
-        (low_bits, "int64", "int64"),
-    ],
+    ("function", "dtype"),
+    [(negate_after_a_loop, "int16"), (count_before_a_branch, "uint16"), (low_bits, "int64")],
 )
-def test_results_are_right_where_few_bits_count(device, function, dtype, result):
-    values = edge_values(dtype)
-    agrees(function, np.zeros((len(values), 3), result), values, 4, over=len(values))
+def test_results_are_right_where_few_bits_count(device, function, dtype):
+    values = np.stack([edge_values(dtype)] * 2, axis=1)
+    agrees(function, np.zeros((len(values), 3), "int64"), values, np.int32(4), over=len(values))
 
 
 def float_operations(out, values):

@@ -127,7 +127,7 @@ class Arithmetic:
                 # can see that the indices are 64-bit quotients or remainders.
                 result = left % right if op == "rem" else left / right
                 return result | unknown_zero(self._builder).to(result.type)
-            case "and" if type.bits == 64:
+            case "and" if type is not Type.BOOL:
                 # If that driver can see that a mask keeps only a few bits, it does the arithmetic
                 # before it in that many, and gets `i % -5 % 2` wrong. No bit of this one is known.
                 return left & (right | -unknown_zero(self._builder).to(right.type))
