@@ -59,7 +59,7 @@ def count_before_a_branch(out, values, n):
     i = hal.global_id(0)
     kept, count = n, np.bitwise_count(values[i, 0])
     if not n:
-        kept, kept = values[i // 3, 1], kept
+        kept, kept = values[i // 3, 1], kept  # noqa: PLW0127, PLW0128
     out[i, 0] = count
 
 
