@@ -9,7 +9,7 @@ import pytest
 import halden as hal
 from halden.backend import ArrayType, Binary, Type
 from halden.compiler import frontend
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
 from halden_cpu import CpuDriver, libc
 from halden_cpu.elf.objects import link
 from halden_cpu.native.pool import compile_workers

@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal
 import halden as hal
 from halden.backend import ArrayType, Copy, Fill, Launch, Recording, Type, Update
 from halden.compiler import frontend
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
+from halden.compiler.translation import Options
 from halden_cpu import CpuDriver
 from halden_cpu.command_buffer import NativeCommandBuffer
 from halden_cpu.native.pool import Pool
@@ -46,7 +47,7 @@ def launch_of(function, array, items):
     backend = hal.device("cpu").backend
     frontend.capture(function)
     signature = Signature((ArrayType(Type(array.dtype.name), 1),), rank=1)
-    kernel = frontend.translate(function, signature, checked=False).kernel
+    kernel = frontend.translate(function, signature, Options(checked=False)).kernel
     loaded = backend.load_kernel(CpuDriver().compile(kernel, backend.info.target), kernel.info)
     return Launch(loaded, (NO_STATUS, items, array.ctypes.data, len(array)))
 

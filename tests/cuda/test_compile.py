@@ -10,7 +10,7 @@ import halden as hal
 from halden.backend import ArrayType, Type, codegen
 from halden.backend.streams import sample, transfers
 from halden.compiler import frontend
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
 from halden_cuda import binaries, dialect
 from halden_cuda.driver import CudaDriver
 from halden_cuda.target import Target

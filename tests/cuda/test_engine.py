@@ -33,7 +33,7 @@ from halden.backend import (
 from halden.backend.streams import event, transfers
 from halden.backend.streams.executable import match_exports
 from halden.compiler import frontend, status
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
 
 ADD_SOURCE = """
 struct Add { int* dst; const int* src; int amount, unused; };

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from halden.compiler import frontend, intrinsics, status
+from halden.compiler.arguments import Signature
 from halden.compiler.evaluator import PreparedKernel
-from halden.compiler.signature import ArrayType, ScalarType, Signature, Type
+from halden.compiler.signature import ArrayType, ScalarType, Type
+from halden.compiler.translation import Options
 from halden.compiler.verifier import verify
 
 _numbers = itertools.count()
@@ -43,7 +45,7 @@ def translate():
 
     def make(function, *args, group_size=None, rank=1, checked=True):
         signature = Signature(tuple(map(_kind, args)), rank, group_size)
-        translation = frontend.translate(function, signature, checked)
+        translation = frontend.translate(function, signature, Options(checked))
         verify(translation.kernel)
         return translation
 

@@ -12,14 +12,14 @@ from halden.compiler import frontend
 from halden.errors import CompileError
 
 SCRIPT = """\
-from halden.compiler import frontend, signature
+from halden.compiler import arguments, frontend
 def helper(): return 41
 
 def kernel():
     print(helper() + 1)
 
 frontend.capture(kernel)
-print(frontend.translate(kernel, signature.Signature((), 1)).kernel.info.sites[0].parts)
+print(frontend.translate(kernel, arguments.Signature((), 1)).kernel.info.sites[0].parts)
 """
 
 

@@ -7,9 +7,11 @@ import numpy as np
 
 from halden.backend import codegen
 from halden.compiler import ir, status, walk
+from halden.compiler.arguments import Signature
 from halden.compiler.evaluator import PreparedKernel
 from halden.compiler.frontend.entry import translate
-from halden.compiler.signature import ArrayType, Parameter, ScalarType, Signature, Type
+from halden.compiler.signature import ArrayType, Parameter, ScalarType, Type
+from halden.compiler.translation import Options
 
 NATIVE = ir.LIBRARY_MATH
 #: Small groups and a tiny grid, so that small launches have whole tiles and are split.
@@ -31,7 +33,7 @@ def argument_type(value):
 
 @functools.cache
 def _translate(function, signature, checked):
-    return translate(function, signature, checked).kernel
+    return translate(function, signature, Options(checked)).kernel
 
 
 def kernel_of(function, args, shape, group_size=None, checked=True):

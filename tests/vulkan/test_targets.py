@@ -10,7 +10,8 @@ import pytest
 import halden as hal
 import halden_vulkan
 from halden.compiler import frontend
-from halden.compiler.signature import ArrayType, ScalarType, Signature, Type
+from halden.compiler.arguments import Signature
+from halden.compiler.signature import ArrayType, ScalarType, Type
 from halden.compiler.softfloat import emulate_float64
 from halden_vulkan import VulkanDriver
 from halden_vulkan.spirv import linkage

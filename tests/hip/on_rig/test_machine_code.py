@@ -9,7 +9,7 @@ import pytest
 
 from halden.backend import ArrayType, Type
 from halden.compiler import frontend, intrinsics
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
 from halden_hip import hiprtc
 from halden_hip.container import Container
 from halden_hip.driver import HipDriver

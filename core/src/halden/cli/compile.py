@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
 from halden.runtime.api.bundle import building, layout, notation
 from halden.runtime.api.kernel import PythonKernel
 

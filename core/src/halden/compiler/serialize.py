@@ -17,7 +17,7 @@ from typing import Any, Literal
 import attrs
 
 from halden.compiler import ir
-from halden.compiler.signature import KernelInfo
+from halden.compiler.signature import ADDED, KernelInfo
 from halden.compiler.verifier import verify, verify_info
 
 MAX_BYTES = 64 << 20
@@ -58,8 +58,8 @@ def info_from_json(value: object) -> KernelInfo:
 
 
 @functools.cache
-def _field_names(record: type) -> tuple[str, ...]:
-    return tuple(field.name for field in attrs.fields(record) if field.init)
+def _fields(record: type) -> tuple["attrs.Attribute[Any]", ...]:
+    return tuple(field for field in attrs.fields(record) if field.init)
 
 
 def _encode(value: Any) -> Any:
@@ -74,9 +74,14 @@ def _encode(value: Any) -> Any:
     if isinstance(value, frozenset):
         return sorted(map(_encode, value))
     record: type = type(value)
+    fields = _fields(record)
+    while fields and ADDED in fields[-1].metadata:
+        if getattr(value, fields[-1].name) != fields[-1].default:
+            break
+        fields = fields[:-1]
     encoded = [record.__name__]
-    for name in _field_names(record):
-        encoded.append(_encode(getattr(value, name)))
+    for field in fields:
+        encoded.append(_encode(getattr(value, field.name)))
     return encoded
 
 
@@ -104,7 +109,7 @@ def _decoder(hint: Any) -> _Decoder:
 @functools.cache
 def _field_decoders(record: type) -> tuple[_Decoder, ...]:
     hints = typing.get_type_hints(record)
-    return tuple(_decoder(hints[name]) for name in _field_names(record))
+    return tuple(_decoder(hints[field.name]) for field in _fields(record))
 
 
 def _decode_choice(choices: dict[str, Any], value: Any, depth: int) -> Any:
@@ -140,10 +145,11 @@ def _decode_option(options: dict[str, type], value: Any, depth: int) -> Any:
     if depth >= MAX_DEPTH:
         raise ValueError(f"a serialised kernel is nested over {MAX_DEPTH} deep")
     decoders = _field_decoders(option)
-    if len(value) != 1 + len(decoders):
+    required = sum(ADDED not in field.metadata for field in _fields(option))
+    if not required <= len(value) - 1 <= len(decoders):
         raise _malformed(f"{tag} with {len(decoders)} fields", value)
     fields = []
-    for decode, field in zip(decoders, value[1:], strict=True):
+    for decode, field in zip(decoders, value[1:], strict=False):
         fields.append(decode(field, depth + 1))
     if option is ir.Math and not fields[1]:
         # Its type is that of its first argument, which the enclosing record reads at once.

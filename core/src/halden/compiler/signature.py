@@ -23,6 +23,9 @@ from halden.records import Feature, Frame
 
 #: The most axes of an `over=` launch or of an array argument. Groups have at most three.
 MAX_RANK = 8
+#: Marks a field that was added to the end of a released record. Records are stored by position, and
+#: such a field is left out while it has its default, so older and newer data read alike.
+ADDED = "added"
 
 
 class Type(Enum):
@@ -64,6 +67,10 @@ class ScalarType:
     type: Type
     weak: bool = False
 
+    @property
+    def word_types(self) -> tuple[Type, ...]:
+        return (self.type.word,)
+
 
 @attrs.frozen(cache_hash=True)
 class ArrayType:
@@ -81,17 +88,13 @@ class ArrayType:
         """How many strides a launch passes, starting from the first axis."""
         return {"c": 0, "rows": self.ndim - 1, "any": self.ndim}[self.layout]
 
+    @property
+    def word_types(self) -> tuple[Type, ...]:
+        """Those of its address, its shape and its strides."""
+        return Type.U64, *[Type.I64] * (self.ndim + self.stride_words)
+
 
 ArgumentType: TypeAlias = ScalarType | ArrayType
-
-
-@attrs.frozen(cache_hash=True)
-class Signature:
-    """What a kernel is specialised on. `group_size` is in C order, and None for `over=`."""
-
-    arguments: tuple[ArgumentType, ...]
-    rank: int
-    group_size: tuple[int, ...] | None = None
 
 
 @attrs.frozen
@@ -153,6 +156,7 @@ class KernelInfo:
     - `features`: what a device must declare to run it.
     - `shared_bytes`: the size of its own shared arrays, each rounded up to 8 bytes.
     - `prints`: whether it calls `print`.
+    - `fast_math`: whether approximate math is allowed. A backend may ignore it.
     """
 
     name: str
@@ -164,6 +168,7 @@ class KernelInfo:
     features: frozenset[Feature] = frozenset()
     shared_bytes: int = 0
     prints: bool = False
+    fast_math: bool = attrs.field(default=False, metadata={ADDED: True})
 
     @functools.cached_property
     def id(self) -> int:
@@ -173,14 +178,8 @@ class KernelInfo:
 
     @functools.cached_property
     def word_types(self) -> tuple[Type, ...]:
-        types = [Type.U64] + [Type.I64] * self.rank
-        for parameter in self.parameters:
-            kind = parameter.type
-            if isinstance(kind, ArrayType):
-                types += [Type.U64] + [Type.I64] * (kind.ndim + kind.stride_words)
-            else:
-                types.append(kind.type.word)
-        return tuple(types)
+        passed = (word for parameter in self.parameters for word in parameter.type.word_types)
+        return Type.U64, *[Type.I64] * self.rank, *passed
 
     @functools.cached_property
     def word_format(self) -> str:
@@ -194,8 +193,7 @@ class KernelInfo:
         starts, position = [], 1 + self.rank
         for parameter in self.parameters:
             starts.append(position)
-            kind = parameter.type
-            position += 1 + kind.ndim + kind.stride_words if isinstance(kind, ArrayType) else 1
+            position += len(parameter.type.word_types)
         return tuple(starts)
 
     def without_float64(self) -> KernelInfo:

@@ -5,7 +5,18 @@ from typing import Any, Literal
 import attrs
 
 from halden.compiler import ir
-from halden.records import Frame
+from halden.records import Feature, Frame
+
+
+@attrs.frozen
+class Options:
+    """How a kernel is to be translated."""
+
+    #: Whether indices are tested.
+    checked: bool = True
+    fast_math: bool = False
+    #: What the device is known to have. They only choose among algorithms with one meaning.
+    features: frozenset[Feature] = frozenset()
 
 
 @attrs.frozen(eq=False)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from halden.compiler import ir
+from halden.compiler.arguments import Signature
 from halden.compiler.frontend import fold
 from halden.compiler.frontend.blocks import Block, Item
 from halden.compiler.frontend.diagnostics import Refusal
@@ -22,7 +23,8 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
 )
-from halden.compiler.signature import Field, ScalarType, Signature, Site, Type
+from halden.compiler.signature import Field, ScalarType, Site, Type
+from halden.compiler.translation import Options
 from halden.records import Frame
 
 #: Expressions and statements translated, counting each inlined call and each pass over a loop.
@@ -50,9 +52,12 @@ class Position:
 
 
 class Builder:
-    def __init__(self, signature: Signature, checked: bool, position: Position) -> None:
+    #: Translates a call of any callable value. The translator, which follows syntax, supplies it.
+    call: Callable[[Value, Sequence[Value]], Value]
+
+    def __init__(self, signature: Signature, options: Options, position: Position) -> None:
         self.signature = signature
-        self.checked = checked
+        self.options = options
         self.position = position
         self.root = self.block = Block()
         self.words: list[ir.Var] = []

@@ -11,6 +11,8 @@ from types import FunctionType, MethodType
 import numpy as np
 
 from halden.compiler.frontend import (
+    atomics,
+    collectives,
     device_calls,
     flow,
     fold,
@@ -35,7 +37,11 @@ from halden.compiler.frontend.values import (
 
 MAX_CALL_DEPTH = 32
 #: By identity, since a user's callable may define `==` as it likes, or have no hash.
-_HANDLERS = {id(f): handler for f, handler in (library.FUNCTIONS | device_calls.FUNCTIONS).items()}
+_HANDLERS = {
+    id(function): handler
+    for module in (library, device_calls, atomics, collectives)
+    for function, handler in module.FUNCTIONS.items()
+}
 _CURES = {
     id(function): cure
     for functions, cure in [
@@ -72,10 +78,10 @@ def call(t: Translator, node: ast.Call) -> Value:
         if keyword.arg is None:
             raise Refusal("a kernel cannot pass **keywords", "name each argument")
         keywords[keyword.arg] = t.value(keyword.value)
-    return _apply(t, callee, args, keywords, ast.unparse(node.func))
+    return apply(t, callee, args, keywords, ast.unparse(node.func))
 
 
-def _apply(
+def apply(
     t: Translator, callee: Value, args: Sequence[Value], keywords: dict[str, Value], name: str
 ) -> Value:
     b = t.builder
@@ -93,7 +99,7 @@ def _apply(
         return handler(b, *args, **keywords)
     if isinstance(function, MethodType):
         receiver = constant(function.__self__, name.rpartition(".")[0])
-        return _apply(t, Static(function.__func__), (receiver, *args), keywords, name)
+        return apply(t, Static(function.__func__), (receiver, *args), keywords, name)
     if isinstance(function, FunctionType) and (_is_foreign(t.kernel) or not _is_foreign(function)):
         scope = _function_scope(t, function)
         bind(b, scope, args, keywords, functools.partial(t.captures.default, function))

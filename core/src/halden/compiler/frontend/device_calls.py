@@ -1,4 +1,4 @@
-"""The translation of each function in `halden.compiler.intrinsics`."""
+"""The intrinsics for ids, scratch arrays, barriers and host calls."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from halden.compiler import intrinsics, ir, status
-from halden.compiler.frontend import conversions, flow, fold, sequences, ufuncs
+from halden.compiler.frontend import conversions, flow, fold, sequences
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.library import Handler
@@ -15,17 +15,15 @@ from halden.compiler.frontend.values import (
     NONE,
     Array,
     Closure,
-    Either,
     Scalar,
     Static,
     Tuple,
     Value,
-    describe,
     is_none,
     unexpected,
     weak,
 )
-from halden.compiler.signature import MAX_RANK, ScalarType, Type
+from halden.compiler.signature import MAX_RANK
 
 #: For all local arrays together. A GPU reserves it for every work item that can be resident.
 MAX_LOCAL_BYTES = 32 << 10
@@ -34,7 +32,7 @@ _MAX_SHARED_BYTES = 1 << 30
 MAX_HOSTCALL_ARGUMENTS = status.MAILBOX_WORDS - status.MAILBOX_VALUES
 
 
-def _group_size(b: Builder, name: str) -> tuple[int, ...]:
+def group_size(b: Builder, name: str) -> tuple[int, ...]:
     if b.signature.group_size is None:
         raise Refusal(
             f"hal.{name}() needs fixed groups, but this launch has over=",
@@ -53,7 +51,7 @@ def _global_id(b: Builder, axis: int) -> ir.Expr:
 def _per_axis(name: str, along: Callable[[Builder, int], ir.Expr]) -> Handler:
     def handler(b: Builder, /, axis: Value = NONE) -> Value:
         if name != "global_id":
-            _group_size(b, name)
+            group_size(b, name)
         rank = b.signature.rank
         if is_none(axis):
             return Tuple(tuple(weak(along(b, number)) for number in range(rank)))
@@ -71,7 +69,7 @@ def _per_axis(name: str, along: Callable[[Builder, int], ir.Expr]) -> Handler:
 def _scratch(space: Literal["shared", "local"], limit: int) -> Handler:
     def handler(b: Builder, /, shape: Value, dtype: Value) -> Value:
         if space == "shared":
-            _group_size(b, space)
+            group_size(b, space)
         what = f"the shape of a {space} array"
         given = shape.items if isinstance(shape, Tuple) else (shape,)
         extents = tuple(conversions.constant_integer(b, extent, what) for extent in given)
@@ -92,86 +90,9 @@ def _scratch(space: Literal["shared", "local"], limit: int) -> Handler:
 
 
 def _barrier(b: Builder, /) -> Value:
-    _group_size(b, "barrier")
+    group_size(b, "barrier")
     b.meet(ir.Barrier(), "barrier")
     return NONE
-
-
-def _atomic(
-    b: Builder, op: ir.AtomicOp, array: Value, index: Value, value: Value, expected: Value | None
-) -> Value:
-    place = sequences.element(b, array, index)
-    memory, scalar_type = place.memory, place.memory.type
-    if scalar_type.bits < 32:
-        raise Refusal(
-            f"atomics take 32 and 64-bit elements, but '{place.name}' holds {scalar_type.value}",
-            "use an array of int32, uint32 or float32",
-        )
-    if scalar_type.is_float and op in ("and", "or", "xor"):
-        raise Refusal(
-            f"hal.atomic_{op} takes integers, but '{place.name}' holds {scalar_type.value}"
-        )
-    if isinstance(memory, ir.Scratch) and memory.space == "local":
-        raise Refusal("no other work item sees a local array", "update it without an atomic")
-    old = (
-        None if expected is None else conversions.construct(b, expected, scalar_type, storing=True)
-    )
-    new = conversions.construct(b, value, scalar_type, storing=True)
-    target = b.variable(scalar_type, "old")
-    b.emit(ir.Atomic(target, op, memory, place.offset, new, old))
-    return Scalar(target)
-
-
-def _update(op: ir.AtomicOp) -> Handler:
-    return lambda b, /, array, index, value: _atomic(b, op, array, index, value, None)
-
-
-def _compare_exchange(
-    b: Builder, /, array: Value, index: Value, expected: Value, value: Value
-) -> Value:
-    return _atomic(b, "cas", array, index, value, expected)
-
-
-def _subgroup_id(kind: ir.IdKind, name: str) -> Handler:
-    def handler(b: Builder, /) -> Value:
-        _group_size(b, name)
-        return weak(ir.Id(kind))
-
-    return handler
-
-
-def _exchange(b: Builder, op: ir.SubgroupOp, value: Value, lane: Value | None = None) -> Value:
-    name = f"subgroup_{op}"
-    _group_size(b, name)
-    if not isinstance(value, Scalar | Either):
-        raise unexpected(value, "a number")
-    # Lanes may hold different types, and the exchange needs one.
-    kinds = [option.kind for option in (value.options if isinstance(value, Either) else (value,))]
-    kind = ScalarType(ufuncs.result_type(kinds), all(kind.weak for kind in kinds))
-    if kind.type is Type.BOOL and op == "add":
-        raise Refusal(
-            f"hal.subgroup_add was given {describe(value)}",
-            "convert it with int(), or use hal.subgroup_ballot",
-        )
-    expr = flow.as_expr(b, lambda scalar: conversions.promote(b, scalar, kind.type), value)
-    if kind.type.bits < 32:
-        expr = fold.cast(expr, Type.F32 if kind.type.is_float else Type.I32)
-    source = None if lane is None else conversions.integer(b, lane, "a lane")
-    target = b.variable(expr.type)
-    b.meet(ir.Subgroup(target, op, expr, source), name)
-    result = fold.cast(target, kind.type)
-    return weak(result) if kind.weak else Scalar(result)
-
-
-def _reduction(op: ir.SubgroupOp) -> Handler:
-    return lambda b, /, value: _exchange(b, op, value)
-
-
-def _ballot(b: Builder, /, condition: Value) -> Value:
-    _group_size(b, "subgroup_ballot")
-    target = b.variable(Type.U64, "ballot")
-    b.meet(ir.Subgroup(target, "ballot", conversions.truth(b, condition)), "subgroup_ballot")
-    return Scalar(target)
 
 
 def _hostcall(b: Builder, /, function: Value, *args: Value, returns: Value = NONE) -> Value:
@@ -203,26 +124,11 @@ FUNCTIONS: dict[object, Handler] = {
     intrinsics.local_id: _per_axis("local_id", lambda b, axis: ir.Id("local", axis)),
     intrinsics.group_id: _per_axis("group_id", lambda b, axis: ir.Id("group", axis)),
     intrinsics.group_size: _per_axis(
-        "group_size", lambda b, axis: fold.index(_group_size(b, "group_size")[axis])
+        "group_size", lambda b, axis: fold.index(group_size(b, "group_size")[axis])
     ),
     intrinsics.group_count: _per_axis("group_count", lambda b, axis: b.words[1 + axis]),
     intrinsics.shared: _scratch("shared", _MAX_SHARED_BYTES),
     intrinsics.local: _scratch("local", MAX_LOCAL_BYTES),
     intrinsics.barrier: _barrier,
-    intrinsics.atomic_add: _update("add"),
-    intrinsics.atomic_min: _update("min"),
-    intrinsics.atomic_max: _update("max"),
-    intrinsics.atomic_and: _update("and"),
-    intrinsics.atomic_or: _update("or"),
-    intrinsics.atomic_xor: _update("xor"),
-    intrinsics.atomic_exchange: _update("exchange"),
-    intrinsics.atomic_compare_exchange: _compare_exchange,
-    intrinsics.subgroup_size: _subgroup_id("subgroup_size", "subgroup_size"),
-    intrinsics.subgroup_lane: _subgroup_id("lane", "subgroup_lane"),
-    intrinsics.subgroup_shuffle: lambda b, /, value, lane: _exchange(b, "shuffle", value, lane),
-    intrinsics.subgroup_ballot: _ballot,
-    intrinsics.subgroup_add: _reduction("add"),
-    intrinsics.subgroup_min: _reduction("min"),
-    intrinsics.subgroup_max: _reduction("max"),
     intrinsics.hostcall: _hostcall,
 }

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import attrs
+
 from halden.compiler import ir
+from halden.compiler.arguments import Signature
 from halden.compiler.frontend import calls, finishing, float64, fold, sequences, source, uniformity
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.captured import Captures
@@ -20,23 +23,23 @@ from halden.compiler.signature import (
     ArrayType,
     KernelInfo,
     Parameter,
-    Signature,
     Type,
 )
-from halden.compiler.translation import Translation
+from halden.compiler.translation import Options, Translation
 from halden.errors import CompileError
 from halden.records import Frame
 
+_DEFAULTS = Options()
 _TOO_DEEP = "the kernel is nested too deeply", "split long expressions and chains of calls"
 
 
 def translate(
-    function: Callable[..., Any], signature: Signature, checked: bool = True
+    function: Callable[..., Any], signature: Signature, options: Options = _DEFAULTS
 ) -> Translation:
     """The IR of `function` for one signature, or a `CompileError` at the user's line.
 
     The arguments are for the parameters in order, keyword-only ones too. Any left out take their
-    defaults as constants. Without `checked`, indices are not tested.
+    defaults as constants.
     """
     if not isinstance(function, FunctionType):
         raise CompileError(f"a kernel must be a plain Python function, not {function!r}")
@@ -46,7 +49,7 @@ def translate(
     b: Builder | None = None
     try:
         scope = Scope.of(source.find(function, function), function)
-        b = Builder(signature, checked, Position(scope, scope.node, None))
+        b = Builder(signature, options, Position(scope, scope.node, None))
         kernel = _kernel(KernelTranslator(b, captures, function))
         return Translation(kernel, captures.assumptions, float64.first_use(b, kernel))
     except Refusal as refusal:
@@ -89,6 +92,7 @@ def _kernel(t: KernelTranslator) -> ir.Kernel:
 
     name, (location,) = t.kernel.__name__, top.frames()
     info = KernelInfo(name, parameters, signature.rank, signature.group_size, location)
+    info = attrs.evolve(info, fast_math=b.options.fast_math)
     kernel = finishing.finish(b, info)
     local = sum(each.size * each.type.size for each in kernel.scratch if each.space == "local")
     if local > MAX_LOCAL_BYTES:

@@ -93,7 +93,7 @@ def view(b: Builder, array: Array, key: Value) -> Array:
     for axis, (extent, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
         item = keys[axis] if axis < len(keys) else None
         if axis in indices:
-            if b.checked:
+            if b.options.checked:
                 b.check(
                     _in_bounds(indices[axis], extent),
                     IndexError,

@@ -50,6 +50,7 @@ class KernelTranslator:
         self.captures = captures
         self.kernel = kernel
         self.sources: dict[FunctionType, Source] = {kernel: builder.scope.source}
+        builder.call = lambda callee, args: calls.apply(self, callee, args, {}, describe(callee))
 
     @contextlib.contextmanager
     def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, cast, overload
 
+import attrs
 import numpy as np
 
 from halden.compiler import frontend, interpreter, printer
-from halden.compiler.signature import Signature
-from halden.compiler.translation import Translation
+from halden.compiler.arguments import Signature
+from halden.compiler.translation import Options, Translation
+from halden.records import Feature
 from halden.runtime.base import interrupts
 from halden.runtime.base.layout import Shape, dense
 from halden.runtime.base.waiting import FOREVER
@@ -80,16 +82,16 @@ class Kernel(KernelHandle):
 class PythonKernel(Kernel):
     """A kernel made from a function, which is `__wrapped__`."""
 
-    def __init__(self, function: Callable[..., None], checked: bool) -> None:
+    def __init__(self, function: Callable[..., None], options: Options) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"a kernel is made from a Python function, not {function!r}")
         parameters = inspect.signature(function, follow_wrapped=False)
         for parameter in parameters.parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise TypeError(f"{function.__name__}: a kernel cannot take {parameter}")
-        super().__init__(parameters, variants_of(function, list(parameters.parameters), checked))
+        super().__init__(parameters, variants_of(function, list(parameters.parameters), options))
         functools.update_wrapper(self, function)
-        self._function, self._checked = function, checked
+        self._function, self._options = function, options
 
     def __reduce__(self) -> str:
         return self._function.__qualname__
@@ -138,19 +140,34 @@ class PythonKernel(Kernel):
         for number, value in enumerate(values):
             if isinstance(value, np.ndarray):
                 values[number] = View(cast(Any, None), 0, dense(value.shape, value.dtype))
-        return translate(self, self._caller.variants.signature(values, len(shape), size))
+        features = current.state_of(options.get("queue")).device.info.features
+        return translate(self, self._caller.variants.signature(values, len(shape), size), features)
 
 
-def translate(kernel: PythonKernel, signature: Signature) -> Translation:
-    return frontend.translate(kernel._function, signature, kernel._checked)
+def translate(
+    kernel: PythonKernel, signature: Signature, features: frozenset[Feature] = frozenset()
+) -> Translation:
+    options = attrs.evolve(kernel._options, features=features)
+    return frontend.translate(kernel._function, signature, options)
 
 
 @overload
-def kernel(function: Callable[..., None], /, *, checked: bool = True) -> PythonKernel: ...
+def kernel(
+    function: Callable[..., None], /, *, checked: bool = True, fast_math: bool = False
+) -> PythonKernel: ...
 @overload
-def kernel(*, checked: bool = True) -> Callable[[Callable[..., None]], PythonKernel]: ...
-def kernel(function: Callable[..., None] | None = None, /, *, checked: bool = True) -> Any:
-    """Makes a function a kernel. With `checked=False` its indices are not tested."""
+def kernel(
+    *, checked: bool = True, fast_math: bool = False
+) -> Callable[[Callable[..., None]], PythonKernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, checked: bool = True, fast_math: bool = False
+) -> Any:
+    """Makes a function a kernel.
+
+    With `checked=False` its indices are not tested. With `fast_math=True` it may use the hardware's
+    approximate division, roots and elementary functions.
+    """
+    options = Options(bool(checked), bool(fast_math))
     if function is None:
-        return functools.partial(PythonKernel, checked=bool(checked))
-    return PythonKernel(function, bool(checked))
+        return functools.partial(PythonKernel, options=options)
+    return PythonKernel(function, options)

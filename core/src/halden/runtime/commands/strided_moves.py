@@ -8,6 +8,7 @@ import numpy as np
 
 from halden.compiler import intrinsics
 from halden.compiler.signature import MAX_RANK
+from halden.compiler.translation import Options
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import strided
 from halden.runtime.commands.variant import LaunchStep, Variants, variants_of
@@ -26,7 +27,7 @@ def strided_fill(dst: Any, value: Any) -> None:
 
 @functools.cache
 def _built_in(function: Any) -> Variants:
-    return variants_of(function, function.__code__.co_varnames[:2], checked=False)
+    return variants_of(function, function.__code__.co_varnames[:2], Options(checked=False))
 
 
 def is_copy(step: Step) -> bool:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
+
 from halden.backend import Binary, Command, KernelFunction, Launch, Stream
 from halden.compiler import frontend
-from halden.compiler.signature import ArrayType, KernelInfo, Parameter, Signature, Type
-from halden.compiler.translation import Assumption
+from halden.compiler.arguments import Signature
+from halden.compiler.signature import ArrayType, KernelInfo, Parameter, Type
+from halden.compiler.translation import Assumption, Options
 from halden.records import Feature
 from halden.runtime.base import reports
 from halden.runtime.base.device_state import DeviceState
@@ -38,7 +41,7 @@ class Formal:
         self.mode = UPDATE if parameter.writes else READ
         self.is_float: bool = kind.type.is_float
         #: For an array, how many words follow its address. For a scalar it is negative.
-        self.words: Int64 = kind.ndim + kind.stride_words if isinstance(kind, ArrayType) else -1
+        self.words: Int64 = len(kind.word_types) - 1 if isinstance(kind, ArrayType) else -1
         whole = (0, (1 << 64) - 1) if kind.type is Type.U64 else INT64_RANGE
         self.low, self.high = parameter.bounds or whole
 
@@ -237,12 +240,13 @@ class Variants:
         return [] if step is None else [step]
 
 
-def variants_of(function: Any, parameters: Sequence[str], checked: bool) -> Variants:
+def variants_of(function: Any, parameters: Sequence[str], options: Options) -> Variants:
     """For a Python function, which is compiled as it is needed."""
     frontend.capture(function)
 
     def compile_for(device: DeviceState, signature: Signature) -> Variant:
-        translation = frontend.translate(function, signature, checked)
+        known = attrs.evolve(options, features=device.info.features)
+        translation = frontend.translate(function, signature, known)
         info, binary = compiling.compile_for(device, translation)
         return Variant(device, info, binary, translation.assumptions)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 from halden.compiler import ir
-from halden.compiler.signature import Signature
+from halden.compiler.arguments import Signature
 from halden.compiler.translation import Translation
 from halden.errors import DriverUnavailableError, UnsupportedError
 from halden.records import Feature, Frame

@@ -13,7 +13,8 @@ import numpy as np
 
 from halden.backend import Binary
 from halden.compiler import serialize
-from halden.compiler.signature import KernelInfo, ScalarType, Signature, Type
+from halden.compiler.arguments import Signature
+from halden.compiler.signature import KernelInfo, ScalarType, Type
 from halden.errors import InvalidExecutableError
 from halden.runtime.commands import arguments
 

@@ -2,7 +2,8 @@
 
 import functools
 
-from halden.compiler.signature import ArgumentType, ArrayType, Signature, Type
+from halden.compiler.arguments import Signature
+from halden.compiler.signature import ArgumentType, ArrayType, Type
 from halden.errors import HalError, InvalidExecutableError, UnsupportedError
 from halden.records import Feature
 from halden.runtime.api.bundle import layout

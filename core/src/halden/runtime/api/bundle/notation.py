@@ -3,7 +3,8 @@
 import ast
 import reprlib
 
-from halden.compiler.signature import MAX_RANK, ArgumentType, ArrayType, ScalarType, Signature, Type
+from halden.compiler.arguments import Signature
+from halden.compiler.signature import MAX_RANK, ArgumentType, ArrayType, ScalarType, Type
 from halden.runtime.commands import arguments
 
 _ELEMENTS = {kind.value: kind for kind in Type}
