@@ -69,6 +69,7 @@ from halden.runtime.api.kernel import Kernel, kernel
 from halden.runtime.api.queue import Queue, Timer, queue, use
 from halden.runtime.api.semaphore import Semaphore, wait_all, wait_any
 from halden.runtime.channels.channel import Channel, channels
+from halden.runtime.commands.constants import constant
 from halden.runtime.commands.creation import AllocationScope
 from halden.runtime.commands.current import synchronize
 from halden.runtime.commands.executable import Executable, Function
@@ -121,6 +122,7 @@ __all__ = [
     "atomic_xor",
     "barrier",
     "channels",
+    "constant",
     "device",
     "devices",
     "drivers",

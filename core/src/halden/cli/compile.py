@@ -57,7 +57,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     try:
         bundle = building.build(kernels, targets)
         data = layout.write(bundle)
-    except (ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         parser.error(str(error))
     output.write_bytes(data)
     print(f"wrote {output}, {len(data):,} bytes, for {', '.join(map(str, bundle.targets))}")

@@ -18,7 +18,6 @@ from halden.compiler import status
 from halden.runtime.api.kernel import PythonKernel
 from halden.runtime.base.process import LOCK
 from halden.runtime.commands import opening
-from halden.runtime.commands.call import take_views
 
 _PATIENCE_SECONDS = 60
 
@@ -111,9 +110,8 @@ class DirectDevice:
 
     def kernel(self, kernel: PythonKernel, *arguments: Any) -> KernelFunction:
         """The function that the core launches over one axis for arguments like these."""
-        values = list(arguments)
-        take_views(values)
-        return kernel._caller.variants.find(self._state, values, 1, None).function
+        _, variant = kernel._caller.prepare(self._state, [*arguments], 1, None, lambda *_: None)
+        return variant.function
 
     def load_stored(self, binary: backend.Binary, info: backend.KernelInfo) -> KernelFunction:
         """Loads a binary as it would come back from the compile cache."""

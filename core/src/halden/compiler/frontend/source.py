@@ -11,14 +11,18 @@ import ast
 import contextlib
 import functools
 import inspect
+import io
+import itertools
 import linecache
 import os
 import stat
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType, FunctionType
+from pathlib import PurePath
+from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
 import attrs
@@ -31,6 +35,7 @@ Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _Text: TypeAlias = Sequence[str]
 
 _CALLERS_SEARCHED = 8
+_PACKAGE = f"{PurePath(__file__).parents[2]}{os.sep}"
 _HISTORY_SEARCHED = 2000
 _MAX_STDIN = 1 << 22
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -62,7 +67,7 @@ def capture(function: Callable[..., Any]) -> None:
         return
     texts = list(_stored_texts(function))
     if not _is_file(function.__code__.co_filename):
-        texts += _strings_of_callers(function.__code__.co_name)
+        texts += _texts_of_callers(function.__code__.co_name)
     _snapshots[function] = texts
 
 
@@ -111,6 +116,9 @@ def _candidates(function: FunctionType, kernel: FunctionType) -> Iterator[_Text]
     if file.startswith("<stdin"):
         yield from _standard_input()
         yield from _history(function.__code__.co_name)
+    if not _is_file(file):
+        # A function that is passed as an argument may come from the text of the caller.
+        yield from _texts_of_callers(function.__code__.co_name)
 
 
 def _stored_texts(function: FunctionType) -> Iterator[_Text]:
@@ -125,21 +133,34 @@ def _stored_texts(function: FunctionType) -> Iterator[_Text]:
         yield from filter(None, (current, None if cached is current else cached, by_code))
 
 
-def _strings_of_callers(name: str) -> Iterator[_Text]:
-    """The text given to `exec` is usually still a variable or a constant of some caller."""
+def _texts_of_callers(name: str) -> Iterator[_Text]:
+    """Some caller usually still holds the text given to `exec`, or the name of its file."""
     mark = "lambda" if name == "<lambda>" else f"def {name}"
-    seen: set[int] = set()
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_CALLERS_SEARCHED):
-        if frame is None:
-            return
+    seen: set[str] = set()
+    for value in _values_of_callers():
+        path = value
+        if type(value) is io.TextIOWrapper:
+            with contextlib.suppress(AttributeError, ValueError):
+                path = value.name
+        if type(path) is not str and not issubclass(type(path), PurePath):
+            continue
+        text = str(path)
+        if mark not in text and text.endswith(".py") and _is_file(text):
+            linecache.checkcache(text)
+            text = "".join(linecache.getlines(text))
+        if mark in text and text not in seen:
+            seen.add(text)
+            yield [text]
+
+
+def _values_of_callers() -> Iterator[Any]:
+    yield from sys.argv
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    theirs = (f for f in frames if not f.f_code.co_filename.startswith(_PACKAGE))
+    for frame in itertools.islice(theirs, _CALLERS_SEARCHED):
         with contextlib.suppress(Exception):
-            variables = *frame.f_locals.values(), *frame.f_globals.values()
-            for value in (*variables, *frame.f_code.co_consts):
-                if type(value) is str and mark in value and id(value) not in seen:
-                    seen.add(id(value))
-                    yield [value]
-        frame = frame.f_back
+            yield from (*frame.f_locals.values(), *frame.f_globals.values())
+        yield from frame.f_code.co_consts
 
 
 def _standard_input() -> Iterator[_Text]:

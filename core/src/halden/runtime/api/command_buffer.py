@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from halden.runtime.api.kernel import Kernel
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.commands import executable, moves
-from halden.runtime.commands.arguments import ScalarSlot, launch_shape, scalar_type
-from halden.runtime.commands.call import caller_of, take_views
+from halden.runtime.commands import executable, moves, placeholders
+from halden.runtime.commands.arguments import ScalarSlot, launch_shape
+from halden.runtime.commands.call import caller_of, values_of
 from halden.runtime.commands.replay import Replay
 from halden.runtime.commands.slots import Slots
 from halden.runtime.memory.elements import Memory, RawMemory, view_of
@@ -40,17 +42,13 @@ class CommandBuffer:
         return device
 
     def slot(self, like: Any) -> Any:
-        """A placeholder for an array or buffer of the same layout, or a scalar of the same type.
+        """A placeholder for an array or buffer of the same layout, or a number of the same type.
 
+        For a tuple or a record, it is a copy with a slot for each array and number inside.
         Slots are bound in the order in which they were made. An array slot can be sliced.
         """
         self._check_recording()
-        if isinstance(like, Memory):
-            return type(like)(self._slots.add(self._device, view_of(like).layout))
-        kind = scalar_type(like)
-        if kind is None:
-            raise TypeError(f"a slot is like an Array, a Buffer or a scalar, not {like!r}")
-        return self._slots.add(self._device, kind)
+        return placeholders.add(self._device, self._slots, like)
 
     def launch(
         self,
@@ -65,16 +63,13 @@ class CommandBuffer:
         """Records a kernel call. The kernel is compiled now, with its globals as they are now."""
         self._check_recording()
         caller = caller_of(kernel)
-        values = caller.values(args, named)
+        values = values_of(kernel, args, named)
         shape, size = launch_shape(kernel.__name__, over, groups, group_size)
-        take_views(values)
-        slots = {n: value for n, value in enumerate(values) if isinstance(value, ScalarSlot)}
-        if any(slot.owner is not self._slots for slot in slots.values()):
-            raise ValueError("a scalar slot belongs to another command buffer")
-        record(self, lambda: caller.variants.steps(self._device, values, shape, size))
-        for number, slot in slots.items():
-            formals = caller.variants.find(self._device, values, len(shape), size).formals
-            self._slots.formals.setdefault(slot.number, set()).add(formals[number])
+        flat, variant = caller.prepare(self._device, values, len(shape), size, self._check_slots)
+        record(self, lambda: [*filter(None, [variant.step(flat.leaves, shape)])])
+        for number in flat.foreign:
+            formals = self._slots.formals.setdefault(flat.leaves[number].number, set())
+            formals.add(variant.formals[number])
 
     def dispatch(
         self,
@@ -106,6 +101,22 @@ class CommandBuffer:
         self._check_recording()
         self._replay = Replay(self._device, self._slots, self._steps)
         return self
+
+    def _check_slots(self, leaves: list[Any], names: dict[int, str]) -> None:
+        """Of all that is not ours, only the command buffer's scalar slots can be recorded."""
+        for number, name in names.items():
+            leaf = leaves[number]
+            if isinstance(leaf, np.ndarray):
+                raise TypeError(
+                    f"{name} is a NumPy array, which cannot be recorded; pass hal.array(x)"
+                )
+            if not isinstance(leaf, ScalarSlot):
+                raise TypeError(
+                    f"{name} is a {type(leaf).__name__}, which cannot be recorded; "
+                    "share it with hal.from_dlpack(x)"
+                )
+            if leaf.owner is not self._slots:
+                raise ValueError(f"{name} is a scalar slot that belongs to another command buffer")
 
     def _check_recording(self) -> None:
         if self._replay is not None:

@@ -7,26 +7,33 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, cast, overload
 
 import attrs
-import numpy as np
 
 from halden.compiler import frontend, interpreter, printer
 from halden.compiler.arguments import Signature
 from halden.compiler.translation import Options, Translation
 from halden.records import Feature
 from halden.runtime.base import interrupts
-from halden.runtime.base.layout import Shape, dense
-from halden.runtime.base.waiting import FOREVER
-from halden.runtime.commands import compiling, current, transfer
+from halden.runtime.base.layout import Shape
+from halden.runtime.commands import compiling, constants, current
 from halden.runtime.commands.arguments import launch_shape
 from halden.runtime.commands.borrowing import Borrowed
-from halden.runtime.commands.call import BoundCall, Caller, KernelHandle, take_views
+from halden.runtime.commands.call import (
+    BoundCall,
+    BoundHandle,
+    Caller,
+    KernelHandle,
+    MethodHandle,
+    values_of,
+)
+from halden.runtime.commands.describing import Description
+from halden.runtime.commands.host_copies import HostCopies
 from halden.runtime.commands.variant import Variants, variants_of
-from halden.runtime.ordering.storage import View
 
 if TYPE_CHECKING:
     from halden.runtime.api.queue import Queue
 
 _RESERVED = ("over", "groups", "group_size", "queue")
+_SELF = ("self",)
 
 
 class Kernel(KernelHandle):
@@ -60,17 +67,21 @@ class Kernel(KernelHandle):
         queue: "Queue | None" = None,
         **named: Any,
     ) -> Callable[..., None]:
-        """A prepared call, which takes only an optional `queue`. It keeps its arguments alive."""
+        """A prepared call, which takes only an optional `queue`. It keeps its arguments alive.
+
+        Each call passes what the records among them hold at that time.
+        """
         caller, state = self._caller, current.state_of(queue)
-        given = caller.values(args, named)
+        given = values_of(self, args, named)
         shape, size = launch_shape(self.__name__, over, groups, group_size)
-        values = given.copy()
-        ours = take_views(values)
-        if not ours:
-            # Their libraries may use or move them between calls, so each call borrows them anew.
-            Borrowed(state, values, caller.variants.names)
-        step = caller.variants.find(state.device, values, len(shape), size).step(values, shape)
-        fixed = BoundCall(step) if ours and step and all(u.repeatable for u in step.uses) else None
+        borrow = functools.partial(Borrowed, state)
+        flat, variant = caller.prepare(state.device, given, len(shape), size, borrow)
+        step = variant.step(flat.leaves, shape)
+        # Foreign arrays may move between calls, and records and closures may change, so each call
+        # takes those apart anew.
+        settled = not flat.foreign and all(map(constants.is_settled, flat.objects.values()))
+        repeatable = settled and step is not None and all(use.repeatable for use in step.uses)
+        fixed = BoundCall(step) if repeatable and step else None
 
         def launch(queue: "Queue | None" = queue) -> None:
             if not (fixed and fixed.repeat(queue)):
@@ -82,13 +93,8 @@ class Kernel(KernelHandle):
 class PythonKernel(Kernel):
     """A kernel made from a function, which is `__wrapped__`."""
 
-    def __init__(self, function: Callable[..., None], options: Options) -> None:
-        if not isinstance(function, FunctionType):
-            raise TypeError(f"a kernel is made from a Python function, not {function!r}")
+    def __init__(self, function: FunctionType, options: Options) -> None:
         parameters = inspect.signature(function, follow_wrapped=False)
-        for parameter in parameters.parameters.values():
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise TypeError(f"{function.__name__}: a kernel cannot take {parameter}")
         super().__init__(parameters, variants_of(function, list(parameters.parameters), options))
         functools.update_wrapper(self, function)
         self._function, self._options = function, options
@@ -107,41 +113,87 @@ class PythonKernel(Kernel):
 
     def interpret(self, /, *args: Any, **options: Any) -> None:
         """Runs a call as plain Python on the host, where a debugger can step through it."""
-        values, shape, size, borrowed = self._parse(args, options)
+        values, shape, size = self._parse(args, options)
         queue = options.get("queue") or current.handle()
-        width = current.state_of(queue).device.info.limits.subgroup_size if size else 1
-        parameters = self._caller.parameters
+        state = current.state_of(queue)
+        width = state.device.info.limits.subgroup_size if size else 1
+        parameters, places = self._caller.parameters, self._caller.variants.places
         with interrupts.context_manager(current.made_current)(queue, None):
-            hosts = [transfer.read(v, FOREVER) if isinstance(v, View) else v for v in values]
-            before = [np.copy(host) for host in hosts]
-            named = dict(zip(parameters.parameters, hosts, strict=True))
-            bound = inspect.BoundArguments(parameters, named)
-            function = functools.partial(self._function, **bound.kwargs)
+            copies = HostCopies(state)
             try:
+                named = {p.path: copies.of(v, p) for p, v in zip(places, values, strict=True)}
+                bound = inspect.BoundArguments(parameters, named)
+                function = functools.partial(self._function, **bound.kwargs)
                 interpreter.interpret(function, bound.args, shape, size, width)
             finally:
-                for value, host, old in zip(values, hosts, before, strict=True):
-                    if isinstance(value, View) and host.tobytes() != old.tobytes():
-                        transfer.upload(current.queue_on(value.storage.home(None)), value, host)
-                borrowed.hand_over()
+                copies.write_back()
 
     def _parse(
         self, args: tuple[Any, ...], options: dict[str, Any]
-    ) -> tuple[list[Any], Shape, Shape | None, Borrowed]:
+    ) -> tuple[list[Any], Shape, Shape | None]:
         named = {key: value for key, value in options.items() if key not in _RESERVED}
-        values, names = self._caller.values(args, named), self._caller.variants.names
-        shape, size = launch_shape(self.__name__, *(options.get(key) for key in _RESERVED[:3]))
-        take_views(values)
-        state = current.state_of(options.get("queue"))
-        return values, shape, size, Borrowed(state, values, names, for_launch=False)
+        values = values_of(self, args, named)
+        return values, *launch_shape(self.__name__, *(options.get(key) for key in _RESERVED[:3]))
 
     def _translate_call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Translation:
-        values, shape, size, _ = self._parse(args, options)
-        for number, value in enumerate(values):
-            if isinstance(value, np.ndarray):
-                values[number] = View(cast(Any, None), 0, dense(value.shape, value.dtype))
-        features = current.state_of(options.get("queue")).device.info.features
-        return translate(self, self._caller.variants.signature(values, len(shape), size), features)
+        values, shape, size = self._parse(args, options)
+        caller, state = self._caller, current.state_of(options.get("queue"))
+        known = attrs.evolve(self._options, features=state.device.info.features)
+        translation = None
+        while translation is None:
+            flat = caller.flatten(values)
+            Borrowed(state, flat.leaves, flat.foreign, for_launch=False)
+            call = Description(caller.variants.places, flat.leaves, flat, len(shape), size)
+            translation = call.translate(self._function, known)
+        return translation
+
+
+class BoundKernel(BoundHandle, PythonKernel):
+    """A kernel that is a method, with its instance or class as `__self__`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self._receiver[0] if name == "__self__" else getattr(self._unbound, name)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.__name__} of a {type(self.__self__).__name__}>"
+
+    def __eq__(self, other: object) -> bool:
+        alike = isinstance(other, BoundKernel) and other._unbound is self._unbound
+        return alike and cast(Any, other).__self__ is self.__self__
+
+    def __hash__(self) -> int:
+        return hash((self._unbound, id(self.__self__)))
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__name__)
+
+
+class MethodKernel(MethodHandle, PythonKernel):
+    """A kernel whose first parameter is the instance, or the class, that it is read from."""
+
+    def __init__(self, function: FunctionType, options: Options, of_class: bool) -> None:
+        PythonKernel.__init__(self, function, options)
+        self._bound_class, self._of_class = BoundKernel, of_class
+
+
+def _decorate(function: Any, options: Options) -> PythonKernel:
+    wrapper = type(function) if isinstance(function, staticmethod | classmethod) else None
+    function = function.__func__ if wrapper else function
+    if not isinstance(function, FunctionType):
+        raise TypeError(f"a kernel is made from a Python function, not {function!r}")
+    code = function.__code__
+    # Any other kernel that is kept in a class is not bound, and takes just what it is given.
+    if wrapper is classmethod or (
+        not wrapper and code.co_varnames[: code.co_argcount][:1] == _SELF
+    ):
+        return MethodKernel(function, options, wrapper is classmethod)
+    made = PythonKernel(function, options)
+    if not wrapper and code.co_qualname.rpartition(".")[0][-1:] not in ("", ">"):
+        made._caller.advice = (
+            "; a kernel is a method only if its first parameter is named self, or if "
+            "@hal.kernel is written above @classmethod"
+        )
+    return made
 
 
 def translate(
@@ -169,5 +221,5 @@ def kernel(
     """
     options = Options(bool(checked), bool(fast_math))
     if function is None:
-        return functools.partial(PythonKernel, options=options)
-    return PythonKernel(function, options)
+        return functools.partial(_decorate, options=options)
+    return _decorate(function, options)

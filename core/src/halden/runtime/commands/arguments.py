@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from halden.compiler.signature import MAX_RANK, ArgumentType, ScalarType, Type
+from halden.compiler import dtypes
+from halden.compiler.arguments import Argument
+from halden.compiler.signature import MAX_RANK, ScalarType, Type
 from halden.runtime.base.layout import Shape, check_shape
-from halden.runtime.memory.elements import Memory, view_of
 from halden.runtime.ordering.storage import View
 
 INT64_RANGE = (-(1 << 63), (1 << 63) - 1)
@@ -34,35 +35,28 @@ class ScalarSlot:
 
 
 def scalar_type(value: Any) -> ScalarType | None:
-    for base in type(value).__mro__:
-        if base in _SCALARS:
-            return _SCALARS[base]
-    return None
+    cls = type(value)
+    if cls in _SCALARS:
+        return _SCALARS[cls]
+    base = next((base for base in cls.__mro__ if base in _SCALARS), None)
+    return None if base is None or dtypes.overrides_number(cls) else _SCALARS[base]
 
 
-def classify(value: Any, name: str) -> ArgumentType:
-    if isinstance(value, View | Memory):
-        layout = (value if isinstance(value, View) else view_of(value)).layout
-        if layout.kind is None:
-            raise TypeError(
-                f"{name} is {layout.describe()}, but a kernel takes real arrays of at most "
-                f"{MAX_RANK} axes"
-            )
-        return layout.kind
-    if isinstance(value, np.ndarray):
-        raise TypeError(f"{name} is a NumPy array, which cannot be recorded; pass hal.array(x)")
+def leaf_type(value: Any, name: str) -> Argument:
+    if isinstance(value, View):
+        if value.layout.kind is None:
+            raise TypeError(f"{name} {array_refusal(value.layout.describe())}")
+        return value.layout.kind
     kind = value.kind if isinstance(value, ScalarSlot) else scalar_type(value)
     if kind is None:
-        cure = ""
-        if isinstance(value, list | tuple):
-            cure = "; pass hal.array(...), or each number by itself"
-        elif callable(value) or isinstance(value, str | np.dtype | None):
-            cure = "; define the kernel in a function that takes this value, so that it is captured"
-        raise TypeError(
-            f"{name} is a {type(value).__name__}, but a kernel takes arrays, bools, ints and "
-            f"floats{cure}"
-        )
+        raise TypeError(f"{name} is a {type(value).__name__} that does not export its memory")
     return kind
+
+
+def array_refusal(found: str) -> str:
+    return (
+        f"is {found}, but a kernel takes arrays of numbers or records, of at most {MAX_RANK} axes"
+    )
 
 
 def launch_shape(name: str, over: Any, groups: Any, group_size: Any) -> tuple[Shape, Shape | None]:

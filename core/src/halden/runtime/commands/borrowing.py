@@ -12,7 +12,7 @@ from halden.runtime.base.layout import Layout, check_dtype, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.waiting import FOREVER
 from halden.runtime.commands import current, importing, moves, transfer
-from halden.runtime.commands.arguments import SCALAR_KEYS, ScalarSlot
+from halden.runtime.commands.arguments import ScalarSlot
 from halden.runtime.commands.variant import Formal
 from halden.runtime.memory import foreign_streams, producers
 from halden.runtime.memory.elements import HOST, Memory, RawMemory, is_foreign, view_of
@@ -25,7 +25,7 @@ from halden.runtime.ordering.storage import READ, View
 
 
 class Borrowed:
-    """Puts views in the place of the foreign arrays among `values`.
+    """Puts views in the place of the foreign arrays among `values`, whose positions have `names`.
 
     Unless it is for a launch, those on the host become NumPy arrays instead.
     """
@@ -33,7 +33,7 @@ class Borrowed:
     __slots__ = ("_copies", "_handles", "_hosts", "_mutable", "_queue", "_values", "owners")
 
     def __init__(
-        self, queue: QueueState, values: list[Any], names: list[str], for_launch: bool = True
+        self, queue: QueueState, values: list[Any], names: dict[int, str], for_launch: bool = True
     ) -> None:
         self._queue, self._values = queue, values
         #: The arrays whose views do not keep them alive.
@@ -45,10 +45,8 @@ class Borrowed:
         #: None among those is one that is not known, for which the host must wait instead.
         self._mutable: list[View] = []
         self._handles: list[Any] = []
-        for number in range(len(values)):
+        for number in names:
             value = values[number]
-            if type(value) is View or type(value) in SCALAR_KEYS:
-                continue
             if for_launch and self._use_in_place(number, value):
                 continue
             try:
@@ -154,7 +152,7 @@ def anywhere(value: Any, name: str = "the array") -> Iterator[View]:
 
 
 def _upload_all(
-    queue: QueueState, hosts: dict[int, NDArray[Any]], wanted: Sequence[int], names: Sequence[str]
+    queue: QueueState, hosts: dict[int, NDArray[Any]], wanted: Sequence[int], names: dict[int, str]
 ) -> dict[int, View]:
     """Copies of the wanted arrays. Those that overlap on the host overlap in the same way."""
     views: dict[int, View] = {}

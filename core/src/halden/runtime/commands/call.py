@@ -1,33 +1,48 @@
 """A kernel call, from its arguments to `issue`."""
 
 import inspect
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from halden.backend import Stream
 from halden.compiler.signature import MAX_RANK
+from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import Shape
 from halden.runtime.base.sizes import Int64
 from halden.runtime.commands.arguments import SCALAR_KEYS, launch_shape
 from halden.runtime.commands.borrowing import Borrowed
+from halden.runtime.commands.compound import Fields
 from halden.runtime.commands.current import state_of
-from halden.runtime.commands.variant import LaunchStep, Variants
+from halden.runtime.commands.flattening import Flat
+from halden.runtime.commands.variant import LaunchStep, Variant, Variants
 from halden.runtime.memory.elements import Memory
 from halden.runtime.ordering.issue import issue
 from halden.runtime.ordering.queue_state import QueueState
 from halden.runtime.ordering.storage import Use
 
+_VAR_POSITIONAL = inspect.Parameter.VAR_POSITIONAL
+_VAR_KEYWORD = inspect.Parameter.VAR_KEYWORD
+#: With `**keywords` there is no end to the ways of passing arguments.
+_MAX_ORDERS = 1024
+
 
 class Caller:
     """Turns the calls of one kernel into launches."""
 
-    __slots__ = ("_orders", "_positional", "parameters", "variants")
+    __slots__ = ("_orders", "_positional", "_variadic", "advice", "parameters", "variants")
 
     def __init__(self, parameters: inspect.Signature, variants: Variants) -> None:
         self.parameters, self.variants = parameters, variants
+        #: What to add when the arguments do not fit the parameters.
+        self.advice = ""
         kinds = [parameter.kind for parameter in parameters.parameters.values()]
-        self._positional: Int64 = -1 if inspect.Parameter.KEYWORD_ONLY in kinds else len(kinds)
+        self._variadic: bool = _VAR_POSITIONAL in kinds or _VAR_KEYWORD in kinds
+        by_position = not self._variadic and inspect.Parameter.KEYWORD_ONLY not in kinds
+        self._positional: Int64 = len(kinds) if by_position else -1
         #: For each way of passing arguments: where each parameter's value is, and the defaults.
-        self._orders: dict[tuple[Any, ...], tuple[list[int], tuple[Any, ...]]] = {}
+        #: For `*args` that is a tuple of places, and for `**keywords` a dictionary of them.
+        self._orders: dict[tuple[Any, ...], tuple[list[Any], tuple[Any, ...]]] = {}
 
     def values(self, args: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         """The arguments in the order of the parameters."""
@@ -36,56 +51,105 @@ class Caller:
         key = len(args), *named
         places, defaults = self._orders.get(key) or self._learn_order(key)
         given = *args, *named.values(), *defaults
+        if self._variadic:
+            return [_gather(given, place) for place in places]
         return [given[place] for place in places]
 
     def launch(
         self, queue: QueueState, values: list[Any], shape: Shape, size: Shape | None
     ) -> None:
-        names = self.variants.names
-        borrowed: Borrowed | None = None if take_views(values) else Borrowed(queue, values, names)
-        step = self.variants.find(queue.device, values, len(shape), size).step(values, shape)
+        variants: Variants = self.variants
+        variant: Variant | None = None
+        borrowed: Borrowed | None = None
+        leaves: list[Any] = values
+        if take_views(values):
+            variant = variants.find(queue.device, values, None, len(shape), size)
+        while variant is None:
+            flat: Flat = Flat()
+            flat.add_all(variants.places, values)
+            leaves = flat.leaves
+            borrowed = Borrowed(queue, leaves, flat.foreign) if flat.foreign else None
+            variant = variants.find(queue.device, leaves, flat, len(shape), size)
+        step = variant.step(leaves, shape)
         if step is None:
             return
         if borrowed is None:
             issue(queue, step)
         else:
             step.owners = borrowed.owners
-            borrowed.give_back(issue(queue, step), step.variant.formals)
+            borrowed.give_back(issue(queue, step), variant.formals)
 
-    def _learn_order(self, key: tuple[Any, ...]) -> tuple[list[int], tuple[Any, ...]]:
+    def prepare(
+        self,
+        device: DeviceState,
+        values: list[Any],
+        rank: int,
+        size: Shape | None,
+        adopt: Callable[[list[Any], dict[int, str]], object],
+    ) -> tuple[Flat, Variant]:
+        """Compiles as `launch` does. `adopt` replaces or refuses the foreign leaves."""
+        while True:
+            flat = self.flatten(values)
+            adopt(flat.leaves, flat.foreign)
+            variant = self.variants.find(device, flat.leaves, flat, rank, size)
+            if variant is not None:
+                return flat, variant
+
+    def flatten(self, values: list[Any]) -> Flat:
+        flat = Flat()
+        flat.add_all(self.variants.places, values)
+        return flat
+
+    def _learn_order(self, key: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
         count, keywords = key[0], key[1:]
         try:
             numbered = dict(zip(keywords, range(count, count + len(keywords)), strict=True))
             given = self.parameters.bind(*range(count), **numbered).arguments
         except TypeError as error:
-            raise TypeError(f"{self.variants.name}: {error}") from None
-        parameters = self.parameters.parameters
+            raise TypeError(f"{self.variants.name}: {error}{self.advice}") from None
+        parameters = self.parameters.parameters.values()
         first_default = count + len(keywords)
-        places = [given.get(name, first_default + n) for n, name in enumerate(parameters)]
-        self._orders[key] = places, tuple([each.default for each in parameters.values()])
-        return self._orders[key]
+        empty: dict[Any, Any] = {_VAR_POSITIONAL: (), _VAR_KEYWORD: {}}
+        places = [
+            given.get(each.name, empty.get(each.kind, first_default + n))
+            for n, each in enumerate(parameters)
+        ]
+        order = places, tuple([each.default for each in parameters])
+        if len(self._orders) > _MAX_ORDERS:
+            self._orders.clear()
+        self._orders[key] = order
+        return order
+
+
+def _gather(given: tuple[Any, ...], place: Any) -> Any:
+    if type(place) is int:
+        return given[place]
+    if type(place) is tuple:
+        return given[place[0] : place[-1] + 1] if place else ()
+    return Fields(dict, {name: given[number] for name, number in place.items()})
 
 
 def take_views(values: list[Any]) -> bool:
-    """Puts views in the place of our arrays. False if there is anything but those and numbers."""
-    plain = True
+    """Puts views in the place of our arrays. It stops, and is false, at all but those and numbers."""
     for number in range(len(values)):
         value = values[number]
         if isinstance(value, Memory):
             memory: Memory = value
             values[number] = memory._view
         elif type(value) not in SCALAR_KEYS:
-            plain = False
-    return plain
+            return False
+    return True
 
 
 class KernelHandle:
     """The base of `Kernel`."""
 
-    __slots__ = ("_caller",)
+    __slots__ = ("_caller", "_receiver")
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        #: For a bound method, its first argument.
+        self._receiver: tuple[Any, ...] = ()
 
     def __call__(
         self,
@@ -98,7 +162,7 @@ class KernelHandle:
         **named: Any,
     ) -> None:
         caller, state = self._caller, state_of(queue)
-        values = caller.values(args, named)
+        values = caller.values(self._receiver + args if self._receiver else args, named)
         if groups is None and group_size is None:
             shape, size = _plain_shape(over), None
         else:
@@ -110,7 +174,41 @@ class KernelHandle:
         caller.launch(state, values, shape, size)
 
 
+class MethodHandle(KernelHandle):
+    """The base of a kernel that is a method. Its bound form is a `_bound_class`."""
+
+    __slots__ = ("_bound_class", "_of_class")
+
+    _bound_class: Any
+    #: Whether it is bound to a class, and not to an instance.
+    _of_class: bool
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if self._of_class:
+            instance = owner
+        elif instance is None:
+            return self
+        bound: BoundHandle = self._bound_class.__new__(self._bound_class)
+        bound._caller, bound._receiver, bound._unbound = self._caller, (instance,), self
+        return bound
+
+
+class BoundHandle(KernelHandle):
+    __slots__ = ("_unbound",)
+
+    _unbound: Any
+
+
+def values_of(kernel: Any, args: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+    """The arguments of a call, with that to which a method is bound."""
+    if type(kernel) is MethodType:
+        return values_of(kernel.__func__, (kernel.__self__, *args), named)
+    return caller_of(kernel).values(kernel._receiver + args, named)
+
+
 def caller_of(kernel: Any) -> Caller:
+    if type(kernel) is MethodType and isinstance(kernel.__func__, KernelHandle):
+        kernel = kernel.__func__  # As `classmethod` gives it.
     if not isinstance(kernel, KernelHandle):
         raise TypeError(f"expected a kernel, not {kernel!r}; decorate it with @hal.kernel")
     return kernel._caller

@@ -43,11 +43,10 @@ class Replay:
             raise ValueError(f"the command buffer is for {ours} but the queue is on {theirs}")
         if not isinstance(bindings, (tuple, list, Sequence)):
             raise TypeError("bindings must be a list, with one entry for each slot")
-        count, given = len(self._slots.kinds), len(bindings)
-        if given != count:
-            raise ValueError(f"the command buffer has {count} slots, but got {given} bindings")
+        slots = self._slots
+        leaves = slots.leaves(bindings) if bindings or slots.splitters else ()
         # Kept to the end, since placing one array of a context could otherwise evict another.
-        placed: list[Any] = [self._slots.place(self._device, n, bindings[n]) for n in range(count)]
+        placed: list[Any] = [slots.place(self._device, n, leaves[n]) for n in range(len(leaves))]
         operations: list[Operation] = []
         for part in self._parts:
             if not isinstance(part, Segment):

@@ -1,7 +1,8 @@
 """The placeholders of a command buffer, and the checks on what is bound to them."""
 
 import struct
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from halden.runtime.ordering.storage import READ, Block, KeepAlive, Mode, Storag
 
 #: The address that a slot's first element has while recording. It suits any alignment.
 SLOT_ADDRESS = 1 << 62
+#: Checks a binding against its slot, and gives the arrays and scalars inside it.
+Splitter: TypeAlias = Callable[[Any], list[Any]]
 
 
 class Slots:
@@ -24,20 +27,34 @@ class Slots:
     def __init__(self) -> None:
         #: Whether one of the command buffer's verbs is running.
         self.recording = False
-        #: The layout of each array and the type of each scalar.
+        #: For each binding, what takes a record apart, or None if it is one array or scalar.
+        self.splitters: list[Splitter | None] = []
+        #: The layout of each array and the type of each scalar, with those inside records.
         self.kinds: list[Layout | ScalarType] = []
         self.names: list[str] = []
         #: The parameters that each scalar is passed to.
         self.formals: dict[int, set[Formal]] = {}
 
-    def add(self, device: DeviceState, kind: Layout | ScalarType) -> Any:
+    def add(self, device: DeviceState, kind: Layout | ScalarType, name: str) -> Any:
         """The view that stands for an array, or the `ScalarSlot` for a number."""
         number = len(self.kinds)
-        self.names.append(f"bindings[{number}]")
+        self.names.append(name)
         self.kinds.append(kind)
         if isinstance(kind, Layout):
             return View(SlotStorage(device, self, number), 0, kind)
         return ScalarSlot(self, number, kind)
+
+    def leaves(self, bindings: Sequence[Any]) -> Sequence[Any]:
+        """The arrays and scalars of a submission, one for each of `kinds`."""
+        count, given = len(self.splitters), len(bindings)
+        if given != count:
+            raise ValueError(f"the command buffer has {count} slots, but got {given} bindings")
+        if not any(self.splitters):
+            return bindings
+        leaves: list[Any] = []
+        for split, binding in zip(self.splitters, bindings, strict=True):
+            leaves += [binding] if split is None else split(binding)
+        return leaves
 
     def place(self, device: DeviceState, number: int, value: Any) -> Use | int:
         """Checks a binding. Gives where an array is on the device, or the bits of a scalar."""

@@ -9,16 +9,18 @@ import attrs
 
 from halden.backend import Binary, Command, KernelFunction, Launch, Stream
 from halden.compiler import frontend
-from halden.compiler.arguments import Signature
 from halden.compiler.signature import ArrayType, KernelInfo, Parameter, Type
 from halden.compiler.translation import Assumption, Options
 from halden.records import Feature
 from halden.runtime.base import reports
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import Shape
+from halden.runtime.base.process import log
 from halden.runtime.base.sizes import Int64
 from halden.runtime.commands import compiling
-from halden.runtime.commands.arguments import INT64_RANGE, SCALAR_KEYS, ScalarSlot, classify
+from halden.runtime.commands.arguments import INT64_RANGE, SCALAR_KEYS, ScalarSlot
+from halden.runtime.commands.describing import Description
+from halden.runtime.commands.flattening import Flat, Place
 from halden.runtime.ordering import tracer
 from halden.runtime.ordering.cleanup import after_last_use
 from halden.runtime.ordering.issue import Step
@@ -28,6 +30,7 @@ from halden.runtime.ordering.storage import READ, UPDATE, Use, View
 #: The compiled build writes to these as to C arrays.
 Int64Buffer: TypeAlias = "memoryview[int]"
 Float64Buffer: TypeAlias = "memoryview[float]"
+MAX_COMPOUND_VARIANTS = 256
 
 
 class Formal:
@@ -179,74 +182,122 @@ class LaunchStep(Step):
 
 
 class Variants:
-    """All the variants of one kernel. `load` makes one that is missing."""
+    """All the variants of one kernel.
 
-    __slots__ = ("_known", "_last", "_load", "name", "names")
+    `load` makes one that is missing. It gives None if the kernel turned out to read attributes that
+    were not passed, so that the arguments must be flattened again.
+    """
+
+    __slots__ = ("_compound", "_known", "_last", "_load", "_warned", "name", "places")
 
     def __init__(
-        self, name: str, names: Sequence[str], load: Callable[[DeviceState, Signature], Variant]
+        self,
+        name: str,
+        names: Sequence[str],
+        load: Callable[[DeviceState, Description], Variant | None],
     ) -> None:
         self.name = name
-        #: What error messages call the arguments.
-        self.names: list[str] = [f"{name}: argument {parameter!r}" for parameter in names]
+        self.places: list[Place] = [Place(name, parameter, None) for parameter in names]
         self._load = load
         self._known: dict[tuple[Any, ...], Variant] = {}
-        self._last: tuple[Any, ...] = ((None,), None)
+        #: The keys of those that have more than arrays and numbers, oldest first.
+        self._compound: dict[tuple[Any, ...], None] = {}
+        self._warned: bool = False
+        #: The last call's key, its variant, and its `Flat.key`.
+        self._last: tuple[Any, ...] = ((None,), None, None)
 
     def __contains__(self, variant: object) -> bool:
         return variant in self._known.values()
 
-    def signature(self, values: list[Any], rank: int, size: Shape | None) -> Signature:
-        return Signature(tuple(map(classify, values, self.names)), rank, size)
-
     def find(
-        self, device: DeviceState, values: list[Any], rank: int, size: Shape | None
-    ) -> Variant:
-        """For views and scalars, the number of the launch's axes, and its group size."""
+        self,
+        device: DeviceState,
+        leaves: list[Any],
+        flat: Flat | None,
+        rank: int,
+        size: Shape | None,
+    ) -> Variant | None:
+        """For views and scalars, the number of the launch's axes, and its group size.
+
+        Without `flat`, the leaves are the arguments themselves, and there is always a result.
+        """
         key: tuple[Any, ...]
         variant: Variant | None
-        key, variant = self._last
+        key, variant, last = self._last
+        structure: Any = None if flat is None else flat.key or None
         # Most calls are like the one before, and comparing is quicker than making a key.
-        same: bool = key[0] is device and key[1] == rank and key[2] == size
-        number: Int64 = 0
-        while same and number < len(values):
-            same = self._key_of(values[number], number) is key[3 + number]
-            number += 1
+        same: bool = key[0] is device and key[1] == rank and key[2] == size and last == structure
+        number: Int64 = 4
+        if same:
+            for leaf in leaves:
+                if _key_of(leaf) is not key[number]:
+                    same = False
+                    break
+                number += 1
         if not same:
-            key = device, rank, size, *[self._key_of(values[n], n) for n in range(len(values))]
+            key = device, rank, size, structure and tuple(structure), *[_key_of(x) for x in leaves]
             variant = self._known.get(key)
-            self._last = key, variant
+            self._last = key, variant, structure
         if variant is None or not variant.is_current():
-            signature = self.signature(values, rank, size)
-            device.check()
-            if size is not None:
-                device.require(Feature.GROUPS, "a launch with groups=")
-                compiling.check_group_size(device, self.name, size)
-            with tracer.on_host("compile", f"compile {self.name}", device=device.uri):
-                variant = self._known[key] = self._load(device, signature)
-            self._last = key, variant
+            return self._compile(key, leaves, flat)
         return variant
 
-    def _key_of(self, value: Any, number: Int64) -> str:
-        if type(value) is View:
-            view: View = value
-            return view.layout.key
-        return SCALAR_KEYS.get(type(value)) or repr(classify(value, self.names[number]))
+    def _compile(self, key: tuple[Any, ...], leaves: list[Any], flat: Any) -> Variant | None:
+        device, rank, size = key[:3]
+        call = Description(self.places, leaves, flat, rank, size)
+        device.check()
+        if size is not None:
+            device.require(Feature.GROUPS, "a launch with groups=")
+            compiling.check_group_size(device, self.name, size)
+        with tracer.on_host("compile", f"compile {self.name}", device=device.uri):
+            variant = self._load(device, call)
+        if variant is not None:
+            key = device, rank, size, tuple(call.key) or None, *key[4:]
+            self._known[key] = variant
+            self._last = key, variant, call.key or None
+            if call.key:
+                self._limit(key)
+        return variant
 
-    def steps(
-        self, device: DeviceState, values: list[Any], shape: Shape, size: Shape | None = None
-    ) -> list[Step]:
-        step = self.find(device, values, len(shape), size).step(values, shape)
+    def _limit(self, key: tuple[Any, ...]) -> None:
+        """Constants have no end of values, so the oldest variants for them are dropped."""
+        self._compound[key] = None
+        for old in list(self._compound)[:-MAX_COMPOUND_VARIANTS]:
+            self._compound.pop(old, None)
+            self._known.pop(old, None)
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "%s has been compiled over %d times; a constant, or a value inside a function "
+                    "that it is given, keeps changing, so pass that as an ordinary argument",
+                    self.name,
+                    MAX_COMPOUND_VARIANTS,
+                )
+
+    def steps(self, device: DeviceState, values: list[Any], shape: Shape) -> list[Step]:
+        """For views and scalars."""
+        variant = self.find(device, values, None, len(shape), None)
+        assert variant is not None
+        step = variant.step(values, shape)
         return [] if step is None else [step]
+
+
+def _key_of(leaf: Any) -> Any:
+    """Empty for what is no leaf after all, which is then refused on the way to compiling."""
+    if type(leaf) is View:
+        view: View = leaf
+        return view.layout.key
+    return SCALAR_KEYS.get(type(leaf)) or (repr(leaf.kind) if type(leaf) is ScalarSlot else "")
 
 
 def variants_of(function: Any, parameters: Sequence[str], options: Options) -> Variants:
     """For a Python function, which is compiled as it is needed."""
     frontend.capture(function)
 
-    def compile_for(device: DeviceState, signature: Signature) -> Variant:
-        known = attrs.evolve(options, features=device.info.features)
-        translation = frontend.translate(function, signature, known)
+    def compile_for(device: DeviceState, call: Description) -> Variant | None:
+        translation = call.translate(function, attrs.evolve(options, features=device.info.features))
+        if translation is None:
+            return None
         info, binary = compiling.compile_for(device, translation)
         return Variant(device, info, binary, translation.assumptions)
 

@@ -31,7 +31,7 @@ COMMANDS = {
     "a copy from freed memory": (ValueError, lambda to, x: to.copy(x, freed())),
     "a freed argument": (ValueError, lambda to, x: to.launch(affine, x, freed(), 1, 1, over=64)),
     "an argument too few": (TypeError, lambda to, x: to.launch(affine, x, x, 1, over=64)),
-    "text as an argument": (TypeError, lambda to, x: to.launch(affine, x, x, 1, "1", over=64)),
+    "a list as an argument": (TypeError, lambda to, x: to.launch(affine, x, x, 1, [1], over=64)),
     "an integer too large": (
         OverflowError,
         lambda to, x: to.launch(affine, x, x, 1, 2**31, over=1),

@@ -14,7 +14,7 @@ from halden.compiler.translation import Translation
 from halden.errors import DriverUnavailableError, UnsupportedError
 from halden.records import Feature, Frame
 from halden.runtime.api.bundle.layout import Bundle, ExportedKernel, Overload, Target
-from halden.runtime.api.bundle.notation import format_signature
+from halden.runtime.api.bundle.notation import check_plain, format_signature
 from halden.runtime.api.kernel import PythonKernel, translate
 from halden.runtime.base import registry
 from halden.runtime.commands.call import caller_of
@@ -63,7 +63,8 @@ def _emulates_float64(translation: Translation, target: Target) -> bool:
 
 
 def _translate(name: str, kernel: PythonKernel, signature: Signature) -> Translation:
-    parameters = list(caller_of(kernel).parameters.parameters)
+    parameters = caller_of(kernel).parameters.parameters
+    check_plain(name, caller_of(kernel).parameters, signature)
     if len(signature.arguments) != len(parameters):
         raise ValueError(
             f"{format_signature(name, signature)} needs a type for each of the kernel's "

@@ -8,10 +8,11 @@ from halden.errors import HalError, InvalidExecutableError, UnsupportedError
 from halden.records import Feature
 from halden.runtime.api.bundle import layout
 from halden.runtime.api.bundle.layout import ExportedKernel, Overload, Target
-from halden.runtime.api.bundle.notation import format_signature
+from halden.runtime.api.bundle.notation import check_plain, format_signature, plain_types
 from halden.runtime.api.kernel import Kernel
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.commands.compiling import check_fits
+from halden.runtime.commands.describing import Description
 from halden.runtime.commands.executable import Executable
 from halden.runtime.commands.variant import Variant, Variants
 
@@ -32,10 +33,11 @@ def load(device: DeviceState, data: bytes) -> Executable:
 
 
 def _load_variant(
-    name: str, kernel: ExportedKernel, targets: _Targets, device: DeviceState, given: Signature
+    name: str, kernel: ExportedKernel, targets: _Targets, device: DeviceState, call: Description
 ) -> Variant:
     """What a bundle's kernel does at the first use of a signature, instead of compiling."""
-    overload = _best_overload(name, kernel.overloads, given)
+    check_plain(name, kernel.parameters, call.signature)
+    overload = _best_overload(name, kernel.overloads, call.signature)
     number = _best_target(device, targets)
     info = overload.info.without_float64() if overload.emulates_float64[number] else overload.info
     if Feature.FLOAT64 in info.features - device.info.features:
@@ -61,7 +63,7 @@ def _best_overload(name: str, overloads: tuple[Overload, ...], given: Signature)
     fitting = []
     for overload in overloads:
         wanted = overload.signature
-        costs = list(map(_conversions, given.arguments, wanted.arguments))
+        costs = list(map(_conversions, plain_types(given), plain_types(wanted)))
         if (given.rank, given.group_size) == (wanted.rank, wanted.group_size) and None not in costs:
             fitting.append((sum(filter(None, costs)), overload))
     if not fitting:

@@ -1,9 +1,21 @@
 """Signatures as text, such as `saxpy(float32[:], float32[:], float, rank=1)`. None is executed."""
 
 import ast
+import inspect
 import reprlib
 
-from halden.compiler.arguments import Signature
+from halden.compiler import dtypes
+from halden.compiler.arguments import (
+    Argument,
+    ConstantType,
+    NumberType,
+    RecordType,
+    RefusedType,
+    Signature,
+    TupleType,
+    UnitArrayType,
+    leaves,
+)
 from halden.compiler.signature import MAX_RANK, ArgumentType, ArrayType, ScalarType, Type
 from halden.runtime.commands import arguments
 
@@ -15,8 +27,45 @@ _SCALARS = {
     **{name: ScalarType(kind, weak=True) for name, kind in _WEAK.items()},
 }
 _SCALAR_NAMES = {kind: name for name, kind in _SCALARS.items()}
+#: Types that a kernel takes from its source, but that the format cannot hold.
+_UNHELD = {"complex", "complex64", "complex128", "bfloat16", "void", "str", "tuple"}
 _MAX_CHARACTERS = 10_000
 _PARSING_ERRORS = SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError
+
+
+def check_plain(name: str, parameters: inspect.Signature, signature: Signature) -> None:
+    """Refuses, by the parameter's name, what a bundle cannot hold."""
+    kinds = iter(signature.arguments)
+    for parameter in parameters.parameters.values():
+        found = _unheld(next(kinds, None))
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            found = f"is {parameter.replace(annotation=parameter.empty)}"
+        if found:
+            raise TypeError(
+                f"{name}: argument {parameter.name!r} {found}, but a bundle's kernel takes only "
+                "aligned arrays of bools, integers and floats, and such numbers; give each part "
+                "a parameter of its own, or call the kernel from its source"
+            )
+
+
+def _unheld(kind: Argument | None) -> str:
+    match kind:
+        case UnitArrayType(dtype):
+            return f"is an {'unaligned ' * (dtype in dtypes.PLAIN)}array of {dtype}"
+        case NumberType(dtype, weak):
+            return f"is a {'complex' if weak else dtype}"
+        case TupleType(cls=cls) | RecordType(cls=cls):
+            return f"is a {cls.__name__}"
+        case ConstantType(value=value):
+            return f"is the constant {reprlib.repr(value)}"
+        case RefusedType(reason):
+            return reason
+    return ""
+
+
+def plain_types(signature: Signature) -> list[ArgumentType]:
+    """For a signature that has passed `check_plain`."""
+    return [leaf for kind in signature.arguments for leaf in leaves(kind)]
 
 
 def format_type(kind: ArgumentType) -> str:
@@ -29,7 +78,7 @@ def format_type(kind: ArgumentType) -> str:
 def format_signature(name: str, signature: Signature) -> str:
     size = signature.group_size
     launch = f"rank={signature.rank}" if size is None else f"group_size={size}"
-    return f"{name}({', '.join([*map(format_type, signature.arguments), launch])})"
+    return f"{name}({', '.join([*map(format_type, plain_types(signature)), launch])})"
 
 
 def parse_signature(text: str) -> tuple[str, Signature]:
@@ -47,8 +96,12 @@ def parse_signature(text: str) -> tuple[str, Signature]:
         raise ValueError(f"{shown!r} is not a signature: {reason}") from None
 
 
-def _parse_type(node: ast.expr) -> ArgumentType:
+def _parse_type(node: ast.expr) -> Argument:
     match node:
+        case ast.Name(name) | ast.Subscript(ast.Name(name)) if name in _UNHELD:
+            return RefusedType(f"is {ast.unparse(node)}")
+        case ast.Tuple() | ast.Constant(None | str()):
+            return RefusedType(f"is {ast.unparse(node)}")
         case ast.Name(name) if name in _SCALARS:
             return _SCALARS[name]
         case ast.Subscript(ast.Name(name), index) if name in _ELEMENTS:
@@ -59,6 +112,8 @@ def _parse_type(node: ast.expr) -> ArgumentType:
                 return ArrayType(_ELEMENTS[name], len(axes))
         case ast.Call(ast.Name("rows" | "strided" as layout), [inner], []):
             array = _parse_type(inner)
+            if isinstance(array, RefusedType):
+                return array
             if isinstance(array, ArrayType):
                 # With no stride left open, the layout is the contiguous one.
                 if array.ndim <= (layout == "rows"):

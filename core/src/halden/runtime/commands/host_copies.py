@@ -1,0 +1,100 @@
+"""The arguments of `kernel.interpret`: copies of records, around NumPy copies of arrays."""
+
+from types import MethodType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halden.runtime.base.waiting import FOREVER
+from halden.runtime.commands import compound, constants, current, transfer
+from halden.runtime.commands.borrowing import Borrowed
+from halden.runtime.commands.compound import Kind
+from halden.runtime.commands.flattening import Place
+from halden.runtime.memory.elements import is_foreign, view_of
+from halden.runtime.ordering.queue_state import QueueState
+from halden.runtime.ordering.storage import View
+
+#: Values that hold no array, and so cost nothing to copy.
+_CHEAP = Kind.SCALAR, Kind.NUMBER, Kind.CONSTANT, Kind.REFUSED
+
+
+class HostCopies:
+    def __init__(self, queue: QueueState) -> None:
+        self._queue = queue
+        self._borrowed: list[Borrowed] = []
+        #: Each view with its copy and its first contents. Views of the same elements share them.
+        self._arrays: dict[object, tuple[View, NDArray[Any], bytes]] = {}
+        #: Each original with its copy, by the original's address.
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def of(self, value: Any, place: Place) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, self._copy(value, place)
+        return self._copies[id(value)][1]
+
+    def write_back(self) -> None:
+        for view, host, before in self._arrays.values():
+            if host.tobytes() != before:
+                transfer.upload(current.queue_on(view.storage.home(None)), view, host)
+        for borrowed in self._borrowed:
+            borrowed.hand_over()
+
+    def _copy(self, value: Any, place: Place) -> Any:
+        cls: type = type(value)
+        kind = compound.kind_of(cls)
+        if kind is Kind.ARRAY:
+            return self._read(view_of(value))
+        if cls is compound.NumberSlot:
+            return self.of(value.parts[0], place)
+        if kind is Kind.FOREIGN or (kind in (Kind.RECORD, Kind.REFUSED) and is_foreign(value)):
+            leaves = [value]
+            self._borrowed.append(Borrowed(self._queue, leaves, {0: place.name}, for_launch=False))
+            return self._read(leaves[0]) if isinstance(leaves[0], View) else leaves[0]
+        if kind is Kind.TUPLE:
+            items = enumerate(compound.items_of(value))
+            copies = [self.of(item, place.inner(compound.item_path(cls, n))) for n, item in items]
+            return compound.with_items(value, copies)
+        if cls is compound.Fields:
+            return {name: self.of(x, place.inner(f"[{name!r}]")) for name, x in value.items.items()}
+        if cls is MethodType:
+            return MethodType(value.__func__, self.of(value.__self__, place.inner(".__self__")))
+        if isinstance(value, np.void):
+            return value.copy()
+        return self._copy_record(value, place) if kind is Kind.RECORD else constants.unwrap(value)
+
+    def _copy_record(self, record: Any, place: Place) -> Any:
+        """As in a launch, an array that is not a declared field is touched only if it is read."""
+        cls: type = type(record)
+        declared = () if place.path == "self" else compound.declared_fields(cls)
+        unread = compound.attributes(record)
+        now = [n for n, x in unread.items() if n in declared or compound.kind_of(type(x)) in _CHEAP]
+
+        def load(name: str) -> None:
+            item = self.of(unread[name], place.inner(f".{name}"))
+            del unread[name]
+            compound.set_attribute(copy, name, item)
+
+        def read(self: Any, name: str) -> Any:
+            if name in unread:
+                load(name)
+            return cls if name == "__class__" else object.__getattribute__(self, name)
+
+        def write(self: Any, name: str, item: Any) -> None:
+            unread.pop(name, None)
+            super(type(self), self).__setattr__(name, item)
+
+        lazy = {} if len(now) == len(unread) else {"__getattribute__": read, "__setattr__": write}
+        copy = compound.blank(cls, **lazy)
+        self._copies[id(record)] = record, copy
+        for name in now:
+            load(name)
+        return copy
+
+    def _read(self, view: View) -> NDArray[Any]:
+        layout = view.layout
+        key = view.storage, view.offset, layout.shape, layout.strides, layout.dtype
+        if key not in self._arrays:
+            host = transfer.read(view, FOREVER)
+            self._arrays[key] = view, host, host.tobytes()
+        return self._arrays[key][1]
