@@ -130,7 +130,7 @@ def _gather(given: tuple[Any, ...], place: Any) -> Any:
 
 
 def take_views(values: list[Any]) -> bool:
-    """Puts views in the place of our arrays. It stops, and is false, at all but those and numbers."""
+    """Puts views in the place of our arrays. It gives up at anything but those and numbers."""
     for number in range(len(values)):
         value = values[number]
         if isinstance(value, Memory):

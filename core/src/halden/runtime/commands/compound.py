@@ -1,4 +1,4 @@
-"""How a value of each class is passed to a kernel, and reading records without running user code."""
+"""How a value of each class is passed to a kernel, and reading records without running code."""
 
 import abc
 import dataclasses
