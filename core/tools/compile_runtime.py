@@ -32,7 +32,7 @@ IN_PLACE: Path = PACKAGE / layout.FOLDER
 MODULES = [
     f"halden.runtime.{name}"
     for name in (
-        "base.process", "base.mapped", "base.layout", "base.device_state",
+        "base.process", "base.mapped", "base.element_types", "base.layout", "base.device_state",
         "ordering.stream_state", "ordering.outcome",
         "ordering.queue_state", "ordering.access_log", "ordering.storage", "ordering.scheduler",
         "ordering.cleanup", "ordering.issue", "memory.pool", "memory.elements",

@@ -26,7 +26,7 @@ OLDEST_VERSION = 21000
 #: `ncclDataType_t`. There is none for bool, 16-bit integers or complex numbers.
 DATA_TYPES = {
     "int8": 0, "uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5, "float16": 6,
-    "float32": 7, "float64": 8,
+    "float32": 7, "float64": 8, "bfloat16": 9,
 }  # fmt: skip
 #: `ncclRedOp_t`.
 REDUCTIONS = {"sum": 0, "product": 1, "max": 2, "min": 3, "average": 4}

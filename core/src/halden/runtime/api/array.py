@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from halden.records import MemoryKind
 from halden.runtime.base import interrupts
-from halden.runtime.base.layout import Layout, dense, strided
+from halden.runtime.base.layout import Layout, check_view_dtype, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.process import locked
 from halden.runtime.base.waiting import FOREVER, Deadline
@@ -116,22 +116,21 @@ class Buffer(_Shared, RawMemory):
 
     def view(self, dtype: DTypeLike, shape: Any = None) -> Array:
         """An array over the first bytes, or without a shape, over all of them."""
-        itemsize = dense(0, dtype).dtype.itemsize
-        if not np.dtype(dtype).isnative:
-            raise TypeError(f"a view needs the native byte order, not {np.dtype(dtype).str}")
-        if shape is None and self.nbytes % itemsize:
-            raise ValueError(f"{self.nbytes} bytes are no whole number of {np.dtype(dtype)}")
-        layout = dense(self.nbytes // itemsize if shape is None else shape, dtype)
+        checked = check_view_dtype(dtype)
+        if shape is None and self.nbytes % checked.itemsize:
+            raise ValueError(f"{self.nbytes} bytes are no whole number of {checked}")
+        layout = dense(self.nbytes // checked.itemsize if shape is None else shape, checked)
         if layout.nbytes > self.nbytes:
             raise ValueError(
                 f"{layout.describe()} needs {layout.nbytes} bytes, but there are {self.nbytes}"
             )
-        if (self._view.storage.block.address + self._view.offset) % layout.dtype.alignment:
+        address = self._view.storage.block.address + self._view.offset
+        if address % checked.alignment:
             raise ValueError(
-                f"a view of {layout.dtype} must start at a multiple of {layout.dtype.alignment} "
+                f"a view of {checked} must start at a multiple of {checked.alignment} "
                 f"bytes, but the subspan starts at {self._view.offset}"
             )
-        return Array(self._part(layout))
+        return Array(self._part(layout.reinterpreted(checked, address)))
 
     @interrupts.context_manager
     def map(self, timeout: float | None = None) -> Iterator[NDArray[np.uint8]]:
@@ -181,7 +180,7 @@ class Array(_Shared):
         raise TypeError("an Array has no truth value; download it with numpy()")
 
     def __getitem__(self, key: Any) -> Array:
-        """A view, by NumPy's basic indexing. A single element is a 0-d array."""
+        """A view, by NumPy's basic indexing or by field names. A single element is a 0-d array."""
         return Array(self._view.index(key))
 
     def __setitem__(self, key: Any, source: Any) -> None:
@@ -258,11 +257,16 @@ class Array(_Shared):
 
     @property
     def T(self) -> Array:  # noqa: N802
-        return Array(self._part(strided(self.shape[::-1], self.strides[::-1], self.dtype)))
+        return Array(self._part(self._view.layout.arranged(self.shape[::-1], self.strides[::-1])))
 
     def reshape(self, *shape: Any) -> Array:
         """A view with another shape. It raises if that would need a copy."""
         return Array(self._part(self._view.layout.reshape(shape[0] if len(shape) == 1 else shape)))
+
+    def view(self, dtype: DTypeLike) -> Array:
+        """The same bytes as another dtype. Another item size changes the last axis's length."""
+        address = self._view.storage.block.address + self._view.offset
+        return Array(self._part(self._view.layout.reinterpreted(dtype, address)))
 
     def to(self, device: str | Device) -> Array:
         """A copy on a device, made in queue order without waiting."""

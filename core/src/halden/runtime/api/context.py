@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 from halden.records import DeviceInfo, MigrationStats
 from halden.runtime.api.array import Array
 from halden.runtime.api.device import Device, device
-from halden.runtime.base.layout import Layout, check_dtype, dense, scalar_bytes
+from halden.runtime.base.element_types import check_dtype, scalar_bytes
+from halden.runtime.base.layout import Layout, dense
 from halden.runtime.base.process import locked
 from halden.runtime.commands import creation
 from halden.runtime.commands.opening import devices, open_device
@@ -45,7 +46,7 @@ class Context:
         return self._make(dense(shape, dtype), None)
 
     def zeros(self, shape: Any, dtype: DTypeLike = "float64") -> Array:
-        return self.full(shape, 0, check_dtype(dtype))
+        return self._make(dense(shape, dtype), b"\0")
 
     def full(self, shape: Any, value: Any, dtype: DTypeLike | None = None) -> Array:
         checked = check_dtype(np.asarray(value).dtype if dtype is None else dtype)

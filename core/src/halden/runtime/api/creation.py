@@ -7,7 +7,8 @@ from numpy.typing import DTypeLike
 
 from halden.runtime.api.array import Array
 from halden.runtime.api.device import Device
-from halden.runtime.base.layout import check_dtype, dense, scalar_bytes
+from halden.runtime.base.element_types import check_dtype, scalar_bytes
+from halden.runtime.base.layout import dense
 from halden.runtime.commands import borrowing, creation, current, importing
 from halden.runtime.commands.creation import queue_for
 from halden.runtime.commands.opening import open_device

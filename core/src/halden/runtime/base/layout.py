@@ -5,44 +5,50 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import struct
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from halden.compiler.signature import MAX_RANK, ArgumentType, ArrayType, Type
+from halden.compiler import dtypes
+from halden.compiler.arguments import UnitArrayType
+from halden.compiler.signature import MAX_RANK, ArgumentType, ArrayType
+from halden.runtime.base.element_types import as_dtype, check_dtype, field_runs
 from halden.runtime.base.mapped import as_numpy
 from halden.runtime.base.sizes import Int64
 
 #: Extents, or strides, with one number for each axis.
 Shape: TypeAlias = tuple[int, ...]
 MAX_NDIM = 32
+#: No dtype has a larger unit, so no more than this matters of an address's alignment.
+MAX_UNIT = 8
 _MAX_BYTES = 1 << 62
-_KERNEL_TYPES = {kind.dtype: kind for kind in Type}
-#: The `struct` format of each type that an array can have.
-_FORMATS = {
-    "bool": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H",
-    "uint32": "I", "uint64": "Q", "float16": "e", "float32": "f", "float64": "d",
-    "complex64": "2f", "complex128": "2d",
-}  # fmt: skip
-_PACKERS = {np.dtype(name): struct.Struct(f"={code}").pack for name, code in _FORMATS.items()}
-_STORED_TYPES = {dtype: dtype for dtype in _PACKERS}
 
 
 class Layout:
-    """Strides are in bytes. The elements lie in `[low, high)`, counted from the first one."""
+    """Strides are in bytes. The elements lie in `[low, high)`, counted from the first one.
+
+    `address` is any number that has the alignment that is known of the first element's address.
+    If `fields_only`, the padding of its records may hold other fields, and must not be written.
+    """
 
     __slots__ = (
-        "contiguous", "dtype", "high", "key", "kind", "low", "nbytes", "shape", "size", "strides",
-        "words",
+        "contiguous", "dtype", "fields_only", "high", "key", "kind", "low", "nbytes", "shape",
+        "size", "strides", "unit", "words",
     )  # fmt: skip
 
-    def __init__(self, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        strides: Shape | None,
+        dtype: np.dtype[Any],
+        address: Any = 0,
+        fields_only: bool = False,
+    ) -> None:
         self.shape, self.dtype = shape, dtype
         self.size = size = math.prod(shape)
         itemsize = natural = dtype.itemsize
         self.nbytes = size * itemsize
-        self.contiguous = True
+        in_order = True
         low, high = 0, itemsize if size else 0
         steps: list[int] = []
         for axis in range(len(shape) - 1, -1, -1):
@@ -50,7 +56,7 @@ class Layout:
             # The stride of an axis that is never stepped along must not make layouts differ.
             if extent > 1 and size:
                 if strides is not None and strides[axis] != natural:
-                    stride, self.contiguous = strides[axis], False
+                    stride, in_order = strides[axis], False
                 low += min(stride, 0) * (extent - 1)
                 high += max(stride, 0) * (extent - 1)
             steps.insert(0, stride)
@@ -60,23 +66,78 @@ class Layout:
         self.low: Int64 = low
         self.high: Int64 = high
         self.strides: Shape = tuple(steps)
-        order = "c" if self.contiguous else "rows" if steps[-1] == itemsize else "any"
+        self.fields_only: bool = fields_only and field_runs(dtype) != ((0, itemsize),)
+        #: Whether it is all the bytes from its first to its last, in C order.
+        self.contiguous = in_order and not self.fields_only
+        #: A power of two that its address and its strides are multiples of.
+        self.unit = unit = math.gcd(_natural_unit(dtype), address, *steps)
+        order = "c" if in_order else "rows" if steps[-1] == itemsize else "any"
         #: How a kernel sees it, if one can, and the same as text, which is quicker to look up.
-        self.kind, self.key, count = _kernel_type(dtype, len(shape), order)
+        self.kind, self.key, count = _kernel_type(dtype, len(shape), order, unit)
         #: The launch words that follow its address.
-        self.words: Shape = shape + tuple([step // itemsize for step in steps[:count]])
+        self.words: Shape = self._words(count)
 
     def words_as(self, kind: ArgumentType) -> Shape:
         """`words` for a parameter, which in a bundle may leave more strides open than `kind`."""
         assert isinstance(kind, ArrayType)
-        return self.shape + tuple(s // kind.type.size for s in self.strides[: kind.stride_words])
+        return self._words(kind.stride_words)
+
+    def _words(self, count: int) -> Shape:
+        units = self.dtype.itemsize // self.unit
+        shape = self.shape if units == 1 else (*self.shape, units)
+        return shape + tuple([step // self.unit for step in self.strides[:count]])
 
     def matches(self, other: Layout) -> bool:
-        return (self.shape, self.strides, self.dtype) == (other.shape, other.strides, other.dtype)
+        same = (self.shape, self.strides, self.dtype) == (other.shape, other.strides, other.dtype)
+        return same and self.fields_only == other.fields_only
 
     def describe(self) -> str:
         text = f"{self.dtype} of shape {self.shape}"
         return text if self.contiguous else f"{text} and strides {self.strides}"
+
+    def arranged(self, shape: Shape, strides: Shape | None) -> Layout:
+        """For some or all of the same elements."""
+        layout: Layout = strided(shape, strides, self.dtype, self.unit, self.fields_only)
+        return layout
+
+    def field(self, names: Any) -> tuple[Layout, int]:
+        """For a name or a list of names: the layout that it selects, and its offset."""
+        dtype: Any = self.dtype
+        if dtype.names is None:
+            raise IndexError(f"an array of {dtype} has no fields, so it has no {names!r}")
+        for name in [names] if isinstance(names, str) else names:
+            if name not in dtype.fields:
+                raise ValueError(f"there is no field {name!r}; the fields are {dtype.names}")
+        if not isinstance(names, str):
+            return strided(self.shape, self.strides, dtype[names], self.unit, True), 0
+        dtype, offset = dtype.fields[names][:2]
+        inner: Shape = ()
+        while dtype.subdtype is not None:
+            dtype, inner = dtype.base, inner + dtype.shape
+        part = dense(inner, dtype)
+        shape, strides = check_shape(self.shape + inner), self.strides + part.strides
+        layout: Layout = strided(shape, strides, part.dtype, math.gcd(self.unit, offset), True)
+        return layout, offset if layout.size else 0
+
+    def reinterpreted(self, dtype: Any, address: int) -> Layout:
+        """For the same bytes as another dtype, by the rules of NumPy's `view`."""
+        wanted, shape, strides = check_view_dtype(dtype), self.shape, self.strides
+        old, new = self.dtype.itemsize, wanted.itemsize
+        problem = ""
+        if self.fields_only:
+            problem = "it has only some of the bytes of its records; copy it with hal.array(x)"
+        elif old != new and not shape:
+            problem = "it has no axis whose length could change; reshape it to (1,)"
+        elif old != new and strides[-1] != old:
+            problem = "its last axis is not contiguous; copy it with hal.array(x)"
+        elif old != new and shape[-1] * old % new:
+            problem = f"its last axis has {shape[-1] * old} bytes, which is no multiple of {new}"
+        if problem:
+            raise ValueError(f"cannot view {self.describe()} as {wanted}, since {problem}")
+        if old != new:
+            shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
+        layout: Layout = strided(shape, strides, wanted, address % MAX_UNIT)
+        return layout
 
     def index(self, key: Any) -> tuple[Layout, int]:
         """The layout that NumPy's basic indexing selects, and the offset of its first element."""
@@ -110,7 +171,7 @@ class Layout:
             shape += self.shape[axis:]
             strides += self.strides[axis:]
         extents = tuple(shape) if len(shape) <= MAX_NDIM else check_shape(shape)
-        layout: Layout = strided(extents, tuple(strides), self.dtype)
+        layout: Layout = self.arranged(extents, tuple(strides))
         return layout, offset if layout.size else 0
 
     def reshape(self, shape: Any) -> Layout:
@@ -122,7 +183,7 @@ class Layout:
         if min(extents, default=0) < 0 or math.prod(extents) != self.size:
             raise ValueError(f"cannot reshape {self.shape} to {shape}")
         if self.contiguous:
-            return dense(extents, self.dtype)
+            return self.arranged(check_shape(extents), None)
         try:
             strides = phantom(self, 0).reshape(check_shape(extents), copy=False).strides
         except ValueError:
@@ -130,17 +191,23 @@ class Layout:
                 f"cannot reshape {self.describe()} to {shape} without a copy; "
                 "copy it first with hal.array(x)"
             ) from None
-        return strided(tuple(extents), strides, self.dtype)
+        return self.arranged(tuple(extents), strides)
 
 
 @functools.cache
-def _kernel_type(dtype: np.dtype[Any], ndim: int, order: Any) -> tuple[ArrayType | None, str, int]:
-    if dtype not in _KERNEL_TYPES or ndim > MAX_RANK:
+def _kernel_type(dtype: np.dtype[Any], ndim: int, order: Any, unit: int) -> tuple[Any, str, int]:
+    kind: ArrayType | UnitArrayType
+    if dtype in dtypes.PLAIN and unit == dtype.itemsize:
+        kind = leaf = ArrayType(dtypes.PLAIN[dtype], ndim, order)
+    else:
+        kind = UnitArrayType(dtype, ndim, order, unit)
+        leaf = kind.leaf
+    if dtype.kind in "mM" or leaf.ndim > MAX_RANK:
         return None, "", 0
-    kind = ArrayType(_KERNEL_TYPES[dtype], ndim, order)
-    return kind, repr(kind), kind.stride_words
+    return kind, repr(kind), leaf.stride_words
 
 
+_natural_unit = functools.cache(dtypes.natural_unit)
 strided = functools.lru_cache(maxsize=4096)(Layout)
 _dense_layouts: dict[tuple[Any, Any], Layout] = {}
 
@@ -170,36 +237,12 @@ def check_shape(shape: Any, name: str = "shape") -> Shape:
     return extents
 
 
-def check_dtype(dtype: Any) -> np.dtype[Any]:
-    checked: np.dtype[Any] = np.dtype(dtype)
-    if checked in _STORED_TYPES:  # The lookup merges aliases such as longlong.
-        return _STORED_TYPES[checked]
-    if checked.kind in "biufc" and not checked.isnative:
-        return check_dtype(checked.newbyteorder())
-    raise TypeError(
-        f"arrays of {checked} are not supported; convert to bool, an integer of 8 to 64 bits, "
-        "float16, float32, float64, complex64 or complex128"
-    )
-
-
-def scalar_bytes(value: Any, dtype: np.dtype[Any], what: str = "the fill value") -> bytes:
-    """A number as one element. Floats may round; nothing else about it may be lost."""
-    if type(value) is not float and type(value) is not int:
-        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-            value = value.item()
-        if not isinstance(value, int | float | complex):
-            raise TypeError(f"{what} must be a number, not {type(value).__name__}")
-        if isinstance(value, complex) and dtype.kind != "c":
-            raise TypeError(f"{what} is complex, {value}, which {dtype} cannot hold")
-    if isinstance(value, float) and dtype.kind in "iu":
-        if not value.is_integer():
-            raise ValueError(f"{what} is {value}, which {dtype} cannot hold; round it first")
-        value = int(value)
-    try:
-        pack = _PACKERS[dtype]
-        return pack(value.real, value.imag) if dtype.kind == "c" else pack(value)
-    except (OverflowError, struct.error):
-        raise OverflowError(f"{what} is {value}, which is out of range for {dtype}") from None
+def check_view_dtype(dtype: Any) -> np.dtype[Any]:
+    """Bytes that are there already cannot be converted."""
+    checked = check_dtype(dtype)
+    if checked != as_dtype(dtype):
+        raise TypeError(f"a view needs the native byte order, not {as_dtype(dtype)}")
+    return checked
 
 
 def phantom(layout: Layout, offset: int) -> np.ndarray[Any, Any]:
@@ -208,10 +251,13 @@ def phantom(layout: Layout, offset: int) -> np.ndarray[Any, Any]:
 
 
 def array_interface(layout: Layout, address: int, readonly: bool) -> dict[str, Any]:
-    """The fields that NumPy's array interface and CUDA's have in common."""
+    """The fields that NumPy's array interface and CUDA's have in common.
+
+    Records and bfloat16 are described as raw bytes.
+    """
     return {
         "version": 3,
-        "typestr": layout.dtype.str,
+        "typestr": f"|V{layout.dtype.itemsize}" if layout.dtype.kind == "V" else layout.dtype.str,
         "shape": layout.shape,
         "strides": None if layout.contiguous else layout.strides,
         "data": (address, readonly),

@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple, get_args
 
 from halden.backend.transports import Call, Reduction, Verb
+from halden.compiler.dtypes import is_number
 from halden.runtime.memory.elements import Memory, view_of
 from halden.runtime.ordering.storage import View
 
@@ -40,7 +41,10 @@ def collective(
     if verb in ("all_reduce", "reduce_scatter", "reduce"):
         if not isinstance(op, str) or op not in _REDUCTIONS:
             raise ValueError(f"{verb}: op is {op!r}; use {', '.join(map(repr, _REDUCTIONS))}")
-        if op == "average" and dtype.kind not in "fc":
+        if not is_number(dtype):
+            cure = "x.view(np.int64)" if dtype.names is None else "each field by itself"
+            raise TypeError(f"{verb}: only numbers can be reduced, not {dtype}; reduce {cure}")
+        if op == "average" and dtype.kind in "biu":
             raise TypeError(f"{verb}: an average of {dtype} is not {dtype}; use 'sum', and divide")
         if op in ("min", "max") and dtype.kind == "c":
             raise TypeError(f"{verb}: {dtype} has no order, so it has no {op}")

@@ -28,7 +28,7 @@ _Messages = Iterable[tuple[int | None, _Array]]
 def _combine(op: Reduction, blocks: Sequence[_Array]) -> _Array:
     """Reduces in the order of the ranks, so that rounding is the same on every run."""
     dtype = blocks[0].dtype
-    total = blocks[0].astype("float32" if dtype == "float16" else dtype)
+    total = blocks[0].astype("float32" if dtype.name in ("float16", "bfloat16") else dtype)
     with np.errstate(all="ignore"):
         for block in blocks[1:]:
             _UFUNCS["sum" if op == "average" else op](total, block, out=total)

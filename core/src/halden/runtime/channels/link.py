@@ -9,6 +9,7 @@ import importlib
 import json
 import threading
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from halden.backend.transports import Call
+from halden.compiler import dtypes
 from halden.errors import DependencyError, DriverUnavailableError, HalError, UnsupportedError
 from halden.locks import guard_lock
 from halden.runtime.base import fork
@@ -147,7 +149,8 @@ class Link:
         self.complete(start, check_all)
         for call, rank, header in awaited:
             differs = header.tobytes() != _encode(call)
-            if differs and (error := calls.mismatch(self.rank, call, rank, _decode(header))):
+            other = _decode(header, call.dtype) if differs else call
+            if error := calls.mismatch(self.rank, call, rank, other):
                 raise error
 
     def gather(self, payload: bytes) -> list[bytes]:
@@ -244,10 +247,23 @@ def close_all() -> None:
 
 
 def _encode(call: Call) -> bytes:
-    fields = [call.verb, call.dtype.str, call.count, call.op, call.peer]
+    fields = [call.verb, _label(call.dtype), call.count, call.op, call.peer]
     return json.dumps(fields).encode().ljust(_HEADER_BYTES)
 
 
-def _decode(header: Any) -> Call:
-    verb, dtype, count, op, peer = json.loads(header.tobytes())
-    return Call(verb, np.dtype(dtype), count, op, peer)
+def _decode(header: Any, ours: np.dtype[Any]) -> Call:
+    verb, label, count, op, peer = json.loads(header.tobytes())
+    if label == _label(ours):
+        return Call(verb, ours, count, op, peer)
+    # A dtype that cannot be rebuilt from its label only has to differ from ours, and to show it.
+    return Call(verb, np.dtype([(label, "V1")] if label[0].isalpha() else label), count, op, peer)
+
+
+def _label(dtype: np.dtype[Any]) -> str:
+    """A few characters that are the same for equal dtypes."""
+    if dtype.subdtype is not None:
+        return f"{_label(dtype.base)}{dtype.shape}"
+    if dtype.names is None:
+        return dtype.name if dtype.kind == "V" else dtype.str
+    parts = [(name, _label(field), at) for name, field, at in dtypes.fields(dtype)]
+    return f"record {zlib.crc32(ascii((parts, dtype.itemsize)).encode()):08x}"

@@ -43,10 +43,16 @@ def scalar_type(value: Any) -> ScalarType | None:
 def classify(value: Any, name: str) -> ArgumentType:
     if isinstance(value, View | Memory):
         layout = (value if isinstance(value, View) else view_of(value)).layout
-        if layout.kind is None:
+        if layout.dtype.kind in "mM":
             raise TypeError(
-                f"{name} is {layout.describe()}, but a kernel takes real arrays of at most "
-                f"{MAX_RANK} axes"
+                f"{name} is {layout.describe()}, but a kernel has no dates or durations; pass "
+                "x.view(np.int64)"
+            )
+        if layout.kind is None:
+            limit = MAX_RANK - (layout.unit < layout.dtype.itemsize)
+            raise TypeError(
+                f"{name} is {layout.describe()}, but a kernel takes such arrays of at most "
+                f"{limit} axes; reshape it"
             )
         return layout.kind
     if isinstance(value, np.ndarray):

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from halden.runtime.base.layout import Layout, check_dtype, dense
+from halden.runtime.base.element_types import check_dtype
+from halden.runtime.base.layout import Layout, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.waiting import FOREVER
 from halden.runtime.commands import current, importing, moves, transfer
@@ -63,6 +64,8 @@ class Borrowed:
             hosts = {n: self._convert(host, names[n]) for n, host in self._hosts.items()}
             for number, view in _upload_all(queue, hosts, self._copies, names).items():
                 values[number] = view
+                if number not in self._copies:  # It overlaps one that had to be copied.
+                    self._copies.append(number)
 
     def give_back(self, work: Issued, formals: list[Formal]) -> None:
         """Makes the libraries' later work follow ours. For arrays on the host, it waits."""
@@ -166,17 +169,17 @@ def _upload_all(
         if len(group) == 1:
             views[group[0]] = _upload(queue, arrays[0].astype(types[0], copy=False))
             continue
-        if not all(array.dtype.isnative and array.flags.aligned for array in arrays):
+        if [array.dtype for array in arrays] != types:
             raise ValueError(
-                f"{names[group[0]]} overlaps another argument, and one is unaligned or "
-                "byte-swapped; pass a copy"
+                f"{names[group[0]]} overlaps another argument, and one is byte-swapped; pass a copy"
             )
         low, high = byte_bounds(arrays[0])[0], max(byte_bounds(array)[1] for array in arrays)
         padding = np.zeros(low % 8, np.uint8)
         whole = _upload(queue, np.concatenate([padding, host_bytes(low, high - low)]))
         for number, array, dtype in zip(group, arrays, types, strict=True):
             offset = array.ctypes.data - low + padding.size
-            views[number] = View(whole.storage, offset, Layout(array.shape, array.strides, dtype))
+            layout = Layout(array.shape, array.strides, dtype, offset)
+            views[number] = View(whole.storage, offset, layout)
     for number, view in views.items():
         views[number] = view.alias()
         views[number].storage.readonly = not hosts[number].flags.writeable

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from halden.records import MemoryKind
 from halden.runtime.base.device_state import DeviceState
+from halden.runtime.base.element_types import check_dtype
 from halden.runtime.base.interrupts import WeakTable
-from halden.runtime.base.layout import Layout, check_dtype, dense
+from halden.runtime.base.layout import Layout, dense
 from halden.runtime.base.waiting import FOREVER
 from halden.runtime.commands import moves, transfer
 from halden.runtime.commands.current import owner, queue_on, state_of

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from halden.compiler.dtypes import is_number
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.interrupts import WeakTable
 from halden.runtime.base.layout import array_interface, dense
@@ -29,6 +30,11 @@ def to_capsule(
     versioned = max_version is not None and max_version[0] >= capsule.VERSION[0]
     device, own = array.storage.home(None), place_of(array)
     wanted = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    if not is_number(dtype := array.layout.dtype):
+        cure = (
+            "x.view(np.int64)" if dtype.names is None else f"a field, as in x[{dtype.names[0]!r}]"
+        )
+        raise BufferError(f"DLPack has no type for {dtype}; export {cure}")
     obstacle = _obstacle(array)
     if wanted == HOST and dl_device is not None and (obstacle or own != wanted):
         if copy is False:
@@ -64,10 +70,14 @@ def to_capsule(
 
 def to_cuda_interface(array: View) -> dict[str, Any]:
     """It waits on the host, since consumers either do that themselves or ignore the stream."""
-    if place_of(array)[0] != CUDA or _obstacle(array):
+    if place_of(array)[0] != CUDA or array.storage.device is not array.storage.home(None):
         raise AttributeError(
             f"__cuda_array_interface__ needs one CUDA device, not {array.storage.place()}"
         )
+    if obstacle := _obstacle(array):
+        raise AttributeError(obstacle)
+    if array.layout.dtype.kind == "V":
+        raise AttributeError(f"__cuda_array_interface__ has no type for {array.layout.dtype}")
     _spare_pytorch(array)
     elements = _lend(array, None)
     _interface_owners.setdefault(array.storage, elements.owner)
@@ -86,6 +96,13 @@ def _obstacle(array: View) -> str | None:
         )
     if storage.device is not home:
         return "a context's array moves between devices; share a copy, such as x.to(device)"
+    layout, address = array.layout, storage.block.address + array.offset
+    uneven = [step for step in layout.strides if step % layout.dtype.itemsize]
+    if layout.size and (uneven or address % layout.dtype.alignment):
+        return (
+            f"the array, {layout.describe()}, is unaligned or has strides of no whole number of "
+            "elements, which other libraries cannot take; export a copy, hal.array(x)"
+        )
     return None
 
 

@@ -7,33 +7,49 @@ from numpy.typing import NDArray
 
 from halden.backend import MAX_UPDATE, Copy, Fill, Update
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.base.layout import dense, scalar_bytes
+from halden.runtime.base.element_types import scalar_bytes
+from halden.runtime.base.layout import Layout, dense, strided
 from halden.runtime.commands import importing, strided_moves
 from halden.runtime.memory.elements import Memory, RawMemory, speaks_dlpack, view_of
 from halden.runtime.memory.pool import allocate
-from halden.runtime.memory.producers import is_on_device
+from halden.runtime.memory.producers import is_on_device, is_torch_bfloat16
 from halden.runtime.ordering.issue import CommandStep, Step
 from halden.runtime.ordering.storage import OVERWRITE, READ, UPDATE, View
+
+_PATTERN_SIZES = 1, 2, 4, 8
 
 
 def fill(device: DeviceState, dst: View, pattern: bytes) -> list[Step]:
     """`pattern` is one element, or for bytes what `fill_pattern` gave."""
     layout = dst.layout
-    half = len(pattern) >> 1
-    while half and pattern[:half] == pattern[half:]:
-        pattern, half = pattern[:half], half >> 1
-    if layout.size and layout.high - layout.low == layout.nbytes and len(pattern) <= 8:
+    pattern = pattern[: (pattern * 2).index(pattern, 1)]  # Its shortest period.
+    if layout.size and _is_solid(layout) and len(pattern) in _PATTERN_SIZES:
         use = dst.use(device, OVERWRITE, "dst")
         return [CommandStep(Fill(use.address + layout.low, layout.nbytes, pattern), [use])]
     dst.use(device, UPDATE, "dst")
-    return strided_moves.fill(device, dst, pattern) if layout.size else []
+    if not layout.size:
+        return []
+    if strided_moves.unit_of(layout) % len(pattern) == 0:
+        return strided_moves.fill(device, dst, pattern)
+    # No one store can write the pattern, so every element is a copy of one.
+    element = allocate(device, "device", dense(layout.dtype.itemsize, "uint8"), None)
+    steps = update(
+        device, element, np.resize(np.frombuffer(pattern, np.uint8), element.layout.size)
+    )
+    repeated = strided(layout.shape, (0,) * len(layout.shape), layout.dtype)
+    return steps + strided_moves.copy(device, dst, View(element.storage, 0, repeated))
+
+
+def _is_solid(layout: Layout) -> bool:
+    """Whether it has every byte from its lowest to its highest, in any order."""
+    return layout.high - layout.low == layout.nbytes and not layout.fields_only
 
 
 def copy(device: DeviceState, dst: View, src: View) -> list[Step]:
     """For views that `check_copy` has accepted."""
     to, source = dst.layout, src.layout
     whole = to.contiguous and source.contiguous
-    whole = whole or (to.strides == source.strides and to.high - to.low == to.nbytes)
+    whole = whole or (to.strides == source.strides and _is_solid(to))
     writing = dst.use(device, OVERWRITE if whole else UPDATE, "dst")
     reading = src.use(device, READ, "src")
     if not to.size:
@@ -72,7 +88,7 @@ def fill_pattern(dst: Any, value: Any) -> bytes:
         raise TypeError(
             f"a buffer is filled with a byte, bytes or a NumPy scalar, not {type(value).__name__}"
         )
-    if len(pattern) not in (1, 2, 4, 8):
+    if len(pattern) not in _PATTERN_SIZES:
         raise ValueError(f"a fill pattern has 1, 2, 4 or 8 bytes, not {len(pattern)}")
     if layout.nbytes % len(pattern):
         raise ValueError(f"dst has {layout.nbytes} bytes, which is no multiple of {len(pattern)}")
@@ -106,7 +122,10 @@ def host_values(dst: Any, data: Any) -> NDArray[Any]:
         if raw.size != layout.nbytes:
             raise ValueError(f"dst has {layout.nbytes} bytes but the data has {raw.size}")
         return raw.view(layout.dtype).reshape(layout.shape)
-    values = _convert(to_numpy(data), layout.dtype)
+    # Only the dtype tells NumPy that a tuple is a record, or that a string is a date.
+    typed = isinstance(data, (np.ndarray, np.generic))
+    hint = None if typed or not (layout.dtype.names or layout.dtype.kind in "mM") else layout.dtype
+    values = _convert(to_numpy(data, hint), layout.dtype)
     if values.shape == layout.shape:
         return values
     try:
@@ -120,7 +139,9 @@ def host_values(dst: Any, data: Any) -> NDArray[Any]:
 def to_numpy(data: Any, dtype: Any = None) -> NDArray[Any]:
     if hasattr(data, "filled") and np.ma.is_masked(data):
         raise TypeError("a masked array would lose its mask; pass x.filled(value)")
-    if not hasattr(data, "__array__") and speaks_dlpack(data):
+    # PyTorch's `__array__` refuses bfloat16.
+    direct = hasattr(data, "__array__") and not is_torch_bfloat16(data)
+    if not direct and speaks_dlpack(data):
         data = importing.to_numpy(data)
     return np.asarray(data, dtype)
 
@@ -140,6 +161,8 @@ def raw_bytes(data: Any) -> NDArray[np.uint8]:
 def _convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if values.dtype == dtype:
         return values
+    if dtype.names is not None and len(values.dtype.names or dtype.names) == len(dtype.names):
+        return _convert_fields(values, dtype)
     integers = values.dtype.kind in "iu" and dtype.kind in "iu"
     if values.size and not (integers or np.can_cast(values.dtype, dtype, "same_kind")):
         raise TypeError(f"dst is {dtype} but the data is {values.dtype}; convert it with astype")
@@ -149,3 +172,15 @@ def _convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
             if not limits.min <= extreme <= limits.max:
                 raise OverflowError(f"the data holds {extreme}, which is out of range for {dtype}")
     return values.astype(dtype)
+
+
+def _convert_fields(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As in NumPy, records go by position, and a number goes to every field."""
+    records, given = np.zeros(values.shape, dtype), values.dtype.names
+    for number, name in enumerate(dtype.names or ()):
+        field, part = records[name], values if given is None else values[given[number]]
+        spread = np.expand_dims(
+            part, tuple(range(values.ndim, values.ndim + field.ndim - part.ndim))
+        )
+        field[...] = _convert(spread, field.dtype)
+    return records

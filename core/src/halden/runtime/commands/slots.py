@@ -8,7 +8,8 @@ import numpy as np
 from halden.backend import Allocation
 from halden.compiler.signature import ScalarType
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.base.layout import Layout, scalar_bytes
+from halden.runtime.base.element_types import scalar_bytes
+from halden.runtime.base.layout import Layout
 from halden.runtime.commands.arguments import ScalarSlot, scalar_type
 from halden.runtime.commands.variant import Formal
 from halden.runtime.memory.elements import view_of
@@ -27,6 +28,8 @@ class Slots:
         #: The layout of each array and the type of each scalar.
         self.kinds: list[Layout | ScalarType] = []
         self.names: list[str] = []
+        #: What the address of each array must be a multiple of, for the views that were recorded.
+        self.units: list[int] = []
         #: The parameters that each scalar is passed to.
         self.formals: dict[int, set[Formal]] = {}
 
@@ -35,6 +38,7 @@ class Slots:
         number = len(self.kinds)
         self.names.append(f"bindings[{number}]")
         self.kinds.append(kind)
+        self.units.append(1)
         if isinstance(kind, Layout):
             return View(SlotStorage(device, self, number), 0, kind)
         return ScalarSlot(self, number, kind)
@@ -48,7 +52,13 @@ class Slots:
             if layout is not kind and not layout.matches(kind):
                 error = TypeError if layout.dtype != kind.dtype else ValueError
                 raise error(f"{name} is {layout.describe()}, but its slot is {kind.describe()}")
-            return view.use(device, READ, name)
+            use = view.use(device, READ, name)
+            if use.address % self.units[number] and layout.size:
+                raise ValueError(
+                    f"{name} must start at a multiple of {self.units[number]} bytes, as its slot "
+                    "does; bind a copy, or make the slot like an unaligned array"
+                )
+            return use
         if not (type(value) is float and kind.weak and kind.type.is_float):
             given = scalar_type(value)
             if given is None or not _fits(given, kind):
@@ -82,6 +92,7 @@ class SlotStorage(Storage):
             raise TypeError(f"{name} is a slot, which only its own command buffer can record")
         use = super().use(view, device, mode, name)
         use.repeatable = False
+        self.owner.units[self.number] = max(self.owner.units[self.number], view.layout.unit)
         return use
 
 

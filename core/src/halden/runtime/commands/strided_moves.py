@@ -1,6 +1,7 @@
 """Fills and copies of strided views, which run as kernels."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from halden.compiler import intrinsics
 from halden.compiler.signature import MAX_RANK
 from halden.compiler.translation import Options
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.base.layout import strided
+from halden.runtime.base.element_types import field_runs
+from halden.runtime.base.layout import Layout, strided
 from halden.runtime.commands.variant import LaunchStep, Variants, variants_of
 from halden.runtime.ordering.issue import Step
 from halden.runtime.ordering.storage import View
@@ -34,32 +36,43 @@ def is_copy(step: Step) -> bool:
     return isinstance(step, LaunchStep) and step.variant in _built_in(strided_copy)
 
 
+def unit_of(layout: Layout) -> int:
+    """The most bytes that one store can write, anywhere in its elements."""
+    return math.gcd(layout.unit, *[edge for run in _runs(layout) for edge in run])
+
+
 def fill(device: DeviceState, dst: View, pattern: bytes) -> list[Step]:
-    itemsize = dst.layout.dtype.itemsize
-    unit, element = min(itemsize, 8), pattern * (itemsize // len(pattern))
-    steps = []
-    for start in range(0, itemsize, unit):
-        bits = np.frombuffer(element, f"u{unit}", 1, start)[0]
-        for (piece,) in _pieces([dst], unit, start):
+    """The pattern's length must divide `unit_of`."""
+    unit, steps = unit_of(dst.layout), []
+    bits = np.frombuffer(pattern * (unit // len(pattern)), f"u{unit}")[0]
+    for run in _runs(dst.layout):
+        for (piece,) in _pieces([dst], unit, run):
             steps += _built_in(strided_fill).steps(device, [piece, bits], piece.layout.shape)
     return steps
 
 
 def copy(device: DeviceState, dst: View, src: View) -> list[Step]:
-    itemsize, steps = dst.layout.dtype.itemsize, []
-    for start in range(0, itemsize, 8):
-        for pair in _pieces([dst, src], min(itemsize, 8), start):
+    unit, steps = min(unit_of(dst.layout), src.layout.unit), []
+    for run in _runs(dst.layout):
+        for pair in _pieces([dst, src], unit, run):
             steps += _built_in(strided_copy).steps(device, pair, pair[0].layout.shape)
     return steps
 
 
-def _pieces(views: list[View], unit: int, start: int) -> Iterator[list[View]]:
-    """One `unit`-byte part of each element, as views of unsigned integers with few axes."""
+def _runs(layout: Layout) -> tuple[tuple[int, int], ...]:
+    """The parts of each element that a move writes."""
+    return field_runs(layout.dtype) if layout.fields_only else ((0, layout.dtype.itemsize),)
+
+
+def _pieces(views: list[View], unit: int, run: tuple[int, int]) -> Iterator[list[View]]:
+    """One run of each element, as views of `unit`-byte unsigned integers with few axes."""
     axes: list[tuple[int, tuple[int, ...]]] = []
-    shape = views[0].layout.shape
+    start, end = run
+    shape = *views[0].layout.shape, (end - start) // unit
+    strides = [(*view.layout.strides, unit) for view in views]
     # In the order of the destination's strides, so that the writes are the contiguous side.
-    for axis in sorted(range(len(shape)), key=lambda n: -abs(views[0].layout.strides[n])):
-        extent, steps = shape[axis], tuple(view.layout.strides[axis] for view in views)
+    for axis in sorted(range(len(shape)), key=lambda n: -abs(strides[0][n])):
+        extent, steps = shape[axis], tuple(each[axis] for each in strides)
         if axes and axes[-1][1] == tuple(step * extent for step in steps):
             axes[-1] = axes[-1][0] * extent, steps
         elif extent > 1:

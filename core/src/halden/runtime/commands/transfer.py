@@ -174,4 +174,6 @@ def _is_plain(values: NDArray[Any]) -> bool:
     """Whether it is contiguous and in NumPy's own memory, and so no mapping of a buffer."""
     owner = values if values.base is None else values.base
     plain = type(values) is np.ndarray and values.flags.c_contiguous
+    # The padding of a view of some fields holds the others.
+    plain = plain and (values.base is None or values.dtype.names is None)
     return plain and isinstance(owner, np.ndarray) and owner.flags.owndata

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from halden.compiler.dtypes import is_bfloat16
+from halden.runtime.base.element_types import check_dtype
 from halden.runtime.base.interrupts import WeakTable
-from halden.runtime.base.layout import MAX_NDIM, Layout, check_dtype, dense, strided
+from halden.runtime.base.layout import MAX_NDIM, Layout, dense, strided
 from halden.runtime.memory.elements import CUDA, HOST, Elements, Place
 from halden.runtime.ordering.storage import KeepAlive
 
@@ -101,10 +103,15 @@ def wrap(elements: Elements, versioned: bool, copied: bool) -> Any:
     do nothing once the interpreter is shutting down. A ctypes callback would crash there.
     """
     carrier: Any = elements.as_numpy()
+    bfloat = is_bfloat16(carrier.dtype)
+    if bfloat:  # NumPy cannot export it.
+        carrier = carrier.view(np.uint16)
     capsule = carrier.__dlpack__(max_version=VERSION if versioned else None)
     managed = _managed(capsule, _VERSIONED if versioned else _LEGACY)
     tensor = managed.tensor
     tensor.device_type, tensor.device_id = elements.place
+    if bfloat:
+        tensor.code = _BFLOAT
     if elements.place != HOST:
         tensor.data = elements.address
     if versioned and copied:
@@ -170,13 +177,18 @@ def _layout(tensor: _Tensor) -> Layout:
 
 def _dtype(tensor: _Tensor) -> np.dtype[Any]:
     code, bits, lanes = tensor.code, tensor.bits, tensor.lanes
+    if (code, bits, lanes) == (_BFLOAT, 16, 1):
+        try:
+            return check_dtype("bfloat16")
+        except TypeError as error:
+            raise BufferError(f"the tensor cannot be imported: {error}") from None
     if code in _KINDS and lanes == 1 and not bits % 8:
         try:
             return check_dtype(f"{_KINDS[code]}{bits // 8}")
         except TypeError:
             pass
-    what = f"bfloat{bits}" if code == _BFLOAT else f"type code {code}, {bits} bits, {lanes} lanes"
+    what = f"type code {code}, {bits} bits, {lanes} lanes"
     raise BufferError(
         f"the tensor's elements ({what}) are not supported; convert it to bool, an integer, "
-        "float16, float32, float64, complex64 or complex128"
+        "float16, bfloat16, float32, float64, complex64 or complex128"
     )

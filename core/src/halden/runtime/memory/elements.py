@@ -33,7 +33,8 @@ class Elements:
     def as_numpy(self) -> NDArray[Any]:
         """Unless the place is the host, it must never be read."""
         if self.layout.size:
-            return as_numpy(array_interface(self.layout, self.address, self.readonly), self.owner)
+            interface = array_interface(self.layout, self.address, self.readonly)
+            return as_numpy(interface, self.owner).view(self.layout.dtype)
         empty = np.empty(self.layout.shape, self.layout.dtype)
         empty.flags.writeable = not self.readonly
         return empty

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.base.layout import check_dtype, strided
+from halden.runtime.base.element_types import as_dtype, check_dtype
+from halden.runtime.base.layout import MAX_UNIT, strided
 from halden.runtime.memory import capsule
 from halden.runtime.memory.elements import HOST, Elements, Place, is_foreign, speaks_dlpack
 from halden.runtime.memory.regions import borrowed_view, known_views
@@ -38,6 +39,10 @@ def is_on_device(value: Any) -> bool:
 def is_immutable(value: Any) -> bool:
     """JAX's capsules carry no flag to say so."""
     return _is_a(value, "jax", "Array")
+
+
+def is_torch_bfloat16(value: Any) -> bool:
+    return _is_a(value, "torch", "Tensor") and value.dtype is sys.modules["torch"].bfloat16
 
 
 def request(value: Any, stream: int | None) -> Any:
@@ -83,7 +88,7 @@ def plain_view(device: DeviceState, value: Any) -> View | None:
         return None
     elif library == "cupy":
         address, ordinal, strides = value.data.ptr, value.data.device_id, value.strides
-    elif library == "torch" and not (value.requires_grad or value.is_neg()):
+    elif library == "torch" and not (value.requires_grad or value.is_neg() or value.is_conj()):
         try:
             address, ordinal, strides = value.data_ptr(), value.get_device(), value.stride()
         except RuntimeError:  # It is sparse or nested.
@@ -112,15 +117,16 @@ def _library_of(value: Any) -> str:
 def _describe(value: Any, address: int, strides: Any, readonly: bool) -> Elements | None:
     is_torch = _libraries[type(value)] == "torch"
     try:
-        given = np.dtype(str(value.dtype).removeprefix("torch.") if is_torch else value.dtype)
+        given = as_dtype(str(value.dtype).removeprefix("torch.") if is_torch else value.dtype)
         dtype = check_dtype(given)
         place = HOST if isinstance(value, np.ndarray) else place_of(value)
     except (BufferError, TypeError, ValueError):
         return None
     steps = [stride * dtype.itemsize if is_torch else stride for stride in strides]
-    layout = strided(tuple(value.shape), tuple(steps), dtype)
-    uneven = [offset for offset in (address, *layout.strides) if offset % dtype.itemsize]
-    if uneven or not (place and address and layout.size and layout.kind and given.isnative):
+    layout = strided(tuple(value.shape), tuple(steps), dtype, address % MAX_UNIT)
+    # Unaligned numbers are better copied: a kernel could make no atomic update of them.
+    uneven = dtype.names is None and layout.unit < dtype.alignment
+    if uneven or not (place and address and layout.size and layout.kind and given == dtype):
         return None
     return Elements(place, address, layout, readonly, None)
 

@@ -7,7 +7,7 @@ from collections import deque
 
 from halden.compiler import status
 from halden.runtime.base import reports
-from halden.runtime.base.layout import scalar_bytes
+from halden.runtime.base.element_types import scalar_bytes
 from halden.runtime.base.mapped import Words
 from halden.runtime.base.process import LOCK, releaser, spawn
 from halden.runtime.base.waiting import this_thread

@@ -142,7 +142,8 @@ class View:
         return use
 
     def index(self, key: Any) -> View:
-        layout, offset = self.layout.index(key)
+        named = isinstance(key, str) or (type(key) is list and key and isinstance(key[0], str))
+        layout, offset = self.layout.field(key) if named else self.layout.index(key)
         return View(self.storage, self.offset + offset, layout)
 
     def alias(self, name: str = "the array") -> View:
