@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 
 import halden as hal
@@ -10,15 +11,16 @@ PATIENCE = 30
 REDUCERS = {"sum": np.sum, "product": np.prod, "min": np.min, "max": np.max, "average": np.mean}
 DTYPES = [
     "float32", "float64", "float16", "int8", "uint8", "int16", "uint16", "int32", "uint32",
-    "int64", "uint64", "bool", "complex64",
+    "int64", "uint64", "bool", "complex64", "bfloat16",
 ]  # fmt: skip
+MOVED_DTYPES = ["datetime64[s]", [("id", "u1"), ("mass", "f4")]]
 MOVES = ["all_gather", "all_to_all", "broadcast", "send", "send_receive"]
 REDUCTIONS = ["all_reduce", "reduce_scatter", "reduce"]
 
 
 def operations(dtype):
     kind = np.dtype(dtype).kind
-    lacking = {"f": (), "c": ("min", "max")}.get(kind, ("average",))
+    lacking = {"f": (), "V": (), "c": ("min", "max")}.get(kind, ("average",))
     return [op for op in REDUCERS if op not in lacking]
 
 
@@ -36,6 +38,8 @@ def expected(verb, op, data, rank, root):
     size = len(data)
     if verb in REDUCTIONS:
         keywords = {"dtype": data.dtype} if op in ("sum", "product") else {}
+        if data.dtype == "bfloat16":  # NumPy would round after each step.
+            data, keywords = data.astype("float32"), {}
         total = REDUCERS[op](data, axis=0, **keywords)
         if verb == "reduce_scatter":
             return np.split(total, size)[rank]
@@ -94,10 +98,13 @@ def check(channels, verb, op=None, dtype="float32", count=5, step=1, recorded=Fa
         values = expected(verb, op, data, channel.rank, root)
         wanted[::step] = blank if values is None else values
         where = f"{verb} {op} {dtype} x {count}, rank {channel.rank} of {size}"
-        tolerance = 4 * np.finfo(dtype).eps if op == "average" else 0
+        tolerance = 4 * float(ml_dtypes.finfo(dtype).eps) if op == "average" else 0
         compare = np.testing.assert_allclose if tolerance else np.testing.assert_array_equal
         options = {"rtol": tolerance, "atol": 6 * tolerance} if tolerance else {}
-        compare(whole.numpy(timeout=PATIENCE), wanted, err_msg=where, **options)
+        found = whole.numpy(timeout=PATIENCE)
+        if dtype == "bfloat16":  # NumPy's comparisons do not know it.
+            found, wanted = found.astype("float32"), wanted.astype("float32")
+        compare(found, wanted, err_msg=where, **options)
         np.testing.assert_array_equal(src.numpy(timeout=PATIENCE), data[channel.rank], where)
         channel.queue.synchronize(PATIENCE)
 
@@ -115,6 +122,8 @@ def check_reductions(channels):
 
 
 def check_types(channels):
+    for dtype in MOVED_DTYPES:
+        check(channels, "all_to_all", dtype=dtype)
     for dtype in DTYPES:
         check(channels, "all_to_all", dtype=dtype)
         for op in operations(dtype):

@@ -8,12 +8,13 @@ import threading
 from collections import defaultdict
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 
 from halden.backend.nccl import NcclTransport
 
 #: In the order of nccl.h, and written apart from the engine's tables.
-TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16]
 REDUCERS = [np.sum, np.prod, np.max, np.min, np.mean]
 SYSTEM_ERROR, INVALID_USAGE, REMOTE_ERROR = 2, 5, 6
 

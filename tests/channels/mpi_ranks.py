@@ -64,6 +64,9 @@ def failures():
     channel.receive(hal.zeros(4, "int32"), 0) if RANK else channel.send(x, 1)
     with pytest.raises((TypeError, hal.DependencyError), match="receive of 4 int32"):
         queue.synchronize(PATIENCE)
+    connect().broadcast(x.view([(f"field of rank {RANK}" * 20, "f4")]))
+    with pytest.raises((TypeError, hal.DependencyError), match=r"broadcast of 4 .*record"):
+        queue.synchronize(PATIENCE)
 
     channel = connect(timeout=1000)
     if RANK:

@@ -54,7 +54,7 @@ def test_only_reductions_that_the_library_lacks_go_through_the_host(library):
     cases.check_types(channels)
     native = [d for d in cases.DTYPES if d not in ("int16", "uint16", "bool", "complex64")]
     assert library.calls.count("ncclAllReduce") == 2 * sum(len(cases.operations(d)) for d in native)
-    assert library.calls.count("ncclSend") == 4 * len(cases.DTYPES)
+    assert library.calls.count("ncclSend") == 4 * len(cases.DTYPES + cases.MOVED_DTYPES)
 
 
 def test_work_goes_on_the_queues_own_stream(library):

@@ -192,6 +192,8 @@ def test_a_split_that_a_rank_never_joins_times_out():
         (lambda c, x: c.all_reduce(x, x, "mean"), ValueError, "'average'"),
         (lambda c, x: c.all_reduce(*[hal.zeros(4, "int32")] * 2, "average"), TypeError, "int32"),
         (lambda c, x: c.all_reduce(*[hal.zeros(4, "complex64")] * 2, "max"), TypeError, "order"),
+        (lambda c, x: c.all_reduce(*[x.view("i4,i4")] * 2), TypeError, "each field"),
+        (lambda c, x: c.all_reduce(*[x.view("m8[s]")] * 2), TypeError, "view.np.int64"),
         (lambda c, x: c.all_reduce(x[:3], x), ValueError, "needs 4, but it has 3"),
         (lambda c, x: c.all_gather(x, x), ValueError, "needs 8"),
         (lambda c, x: c.reduce_scatter(x, x), ValueError, "needs 2"),

@@ -62,7 +62,7 @@ def test_every_type_goes_there_and_back(dtype):
     ("options", "message"),
     [
         ({"version": (2, 0)}, "version 2.0"),
-        ({"code": 4, "bits": 16}, "bfloat16"),
+        ({"code": 4, "bits": 8}, "type code 4, 8 bits"),
         ({"lanes": 4}, "4 lanes"),
         ({"bits": 4}, "4 bits"),
         ({"bits": 24}, "24 bits"),
@@ -257,7 +257,7 @@ def test_a_host_tensor_is_an_argument_like_a_numpy_array(producer, base, uri):
 
 
 def test_errors_name_the_argument_and_the_cure(producer, base):
-    with pytest.raises(BufferError, match=r"argument 'x'.*bfloat16"):
-        add(base, producer(base, (4,), code=4, bits=16), 1, over=4)
+    with pytest.raises(BufferError, match=r"argument 'x'.*type code 3"):
+        add(base, producer(base, (4,), code=3, bits=16), 1, over=4)
     with pytest.raises(TypeError, match=r"hal\.from_dlpack"):
         hal.queue().fill(producer(base, (4,)), 0)

@@ -45,6 +45,15 @@ def test_torch_tensors_are_arguments(torch, uri):
         assert tensor.tolist() == hal.array(tensor).numpy().tolist() == [1, 2, 3, 4]
 
 
+def test_bfloat16_is_shared_with_torch(torch):
+    tensor = torch.tensor([1.5, 0, -3], dtype=torch.bfloat16)
+    array = hal.from_dlpack(tensor)
+    array[1] = 2
+    back = torch.from_dlpack(array)
+    assert (back.dtype, back.data_ptr()) == (tensor.dtype, tensor.data_ptr())
+    assert back.tolist() == hal.array(tensor, device="mock").numpy().tolist() == [1.5, 2, -3]
+
+
 def test_torch_tensors_that_are_more_than_their_memory_are_refused(torch):
     out = hal.empty(2, "float32")
     with pytest.raises(BufferError, match="detach"):

@@ -104,7 +104,7 @@ class Queue(current.QueueHandle):
                 scheduler.submit(*step.operations(state, lambda view: view))
 
     def fill(self, dst: Memory, value: Any) -> None:
-        """Fills an array with a number, or a buffer with a pattern of 1, 2, 4 or 8 bytes."""
+        """Fills an array with one value, or a buffer with a pattern of 1, 2, 4 or 8 bytes."""
         state, pattern = self._state, moves.fill_pattern(dst, value)
         issue_all(state, moves.fill(state.device, view_of(dst), pattern))
 
