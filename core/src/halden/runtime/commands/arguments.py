@@ -8,7 +8,7 @@ import numpy as np
 from halden.compiler import dtypes
 from halden.compiler.arguments import Argument
 from halden.compiler.signature import MAX_RANK, ScalarType, Type
-from halden.runtime.base.layout import Shape, check_shape
+from halden.runtime.base.layout import Layout, Shape, check_shape
 from halden.runtime.ordering.storage import View
 
 INT64_RANGE = (-(1 << 63), (1 << 63) - 1)
@@ -45,7 +45,7 @@ def scalar_type(value: Any) -> ScalarType | None:
 def leaf_type(value: Any, name: str) -> Argument:
     if isinstance(value, View):
         if value.layout.kind is None:
-            raise TypeError(f"{name} {array_refusal(value.layout.describe())}")
+            raise TypeError(f"{name} {array_refusal(value.layout)}")
         return value.layout.kind
     kind = value.kind if isinstance(value, ScalarSlot) else scalar_type(value)
     if kind is None:
@@ -53,10 +53,13 @@ def leaf_type(value: Any, name: str) -> Argument:
     return kind
 
 
-def array_refusal(found: str) -> str:
-    return (
-        f"is {found}, but a kernel takes arrays of numbers or records, of at most {MAX_RANK} axes"
-    )
+def array_refusal(layout: Layout) -> str:
+    """Why it has no `kind`. The text is part of a key, so it leaves out the shape."""
+    found = f"is a {len(layout.shape)}-d array of {layout.dtype}"
+    if layout.dtype.kind in "mM":
+        return f"{found}, but a kernel has no dates or durations; pass x.view(np.int64)"
+    limit = MAX_RANK - (layout.unit < layout.dtype.itemsize)
+    return f"{found}, but a kernel takes such arrays of at most {limit} axes; reshape it"
 
 
 def launch_shape(name: str, over: Any, groups: Any, group_size: Any) -> tuple[Shape, Shape | None]:

@@ -126,7 +126,7 @@ def _leaf(value: Any, name: str) -> Argument:
         return leaf_type(value, name)
     layout = dense(value.shape, value.dtype)
     if layout.kind is None:
-        raise TypeError(f"{name} {array_refusal(layout.describe())}")
+        raise TypeError(f"{name} {array_refusal(layout)}")
     return layout.kind
 
 

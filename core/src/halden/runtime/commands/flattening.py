@@ -161,7 +161,7 @@ class Flat:
             if view.layout.key:
                 self.leaves.append(view)
             else:
-                self._refuse(form, array_refusal(view.layout.describe()))
+                self._refuse(form, array_refusal(view.layout))
         elif form.kind is CONSTANT:
             self.objects[place] = value = constants.unwrap(value)
             self.key.append((form, constants.key_of(value)))
@@ -243,7 +243,7 @@ class Flat:
 
     def _add_foreign(self, form: Form, value: Any) -> None:
         if form.place.depth and isinstance(value, np.ndarray) and value.dtype.kind in "OSTUMm":
-            self._refuse(form, array_refusal(f"a NumPy array of {value.dtype.name}"))
+            self._refuse(form, "is an array of objects, text or times, which a kernel cannot take")
         else:
             self.foreign[len(self.leaves)] = form.place.name
             self.leaves.append(value)

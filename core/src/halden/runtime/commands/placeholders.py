@@ -31,7 +31,7 @@ def add(device: DeviceState, slots: Slots, like: Any) -> Any:
             like, f"bindings[{len(slots.splitters)}]", 0
         )
     except BaseException:
-        del slots.kinds[count:], slots.names[count:]
+        slots.truncate(count)
         raise
     slots.splitters.append(None if split is _whole else split)
     return placeholder

@@ -9,7 +9,8 @@ import numpy as np
 from halden.backend import Allocation
 from halden.compiler.signature import ScalarType
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.base.layout import Layout, scalar_bytes
+from halden.runtime.base.element_types import scalar_bytes
+from halden.runtime.base.layout import Layout
 from halden.runtime.commands.arguments import ScalarSlot, scalar_type
 from halden.runtime.commands.variant import Formal
 from halden.runtime.memory.elements import view_of
@@ -32,6 +33,8 @@ class Slots:
         #: The layout of each array and the type of each scalar, with those inside records.
         self.kinds: list[Layout | ScalarType] = []
         self.names: list[str] = []
+        #: What the address of each array must be a multiple of, for the views that were recorded.
+        self.units: list[int] = []
         #: The parameters that each scalar is passed to.
         self.formals: dict[int, set[Formal]] = {}
 
@@ -40,9 +43,14 @@ class Slots:
         number = len(self.kinds)
         self.names.append(name)
         self.kinds.append(kind)
+        self.units.append(1)
         if isinstance(kind, Layout):
             return View(SlotStorage(device, self, number), 0, kind)
         return ScalarSlot(self, number, kind)
+
+    def truncate(self, count: int) -> None:
+        """Forgets the parts of a record whose slot could not be made."""
+        del self.kinds[count:], self.names[count:], self.units[count:]
 
     def leaves(self, bindings: Sequence[Any]) -> Sequence[Any]:
         """The arrays and scalars of a submission, one for each of `kinds`."""
@@ -65,7 +73,13 @@ class Slots:
             if layout is not kind and not layout.matches(kind):
                 error = TypeError if layout.dtype != kind.dtype else ValueError
                 raise error(f"{name} is {layout.describe()}, but its slot is {kind.describe()}")
-            return view.use(device, READ, name)
+            use = view.use(device, READ, name)
+            if use.address % self.units[number] and layout.size:
+                raise ValueError(
+                    f"{name} must start at a multiple of {self.units[number]} bytes, as its slot "
+                    "does; bind a copy, or make the slot like an unaligned array"
+                )
+            return use
         if not (type(value) is float and kind.weak and kind.type.is_float):
             given = scalar_type(value)
             if given is None or not _fits(given, kind):
@@ -99,6 +113,7 @@ class SlotStorage(Storage):
             raise TypeError(f"{name} is a slot, which only its own command buffer can record")
         use = super().use(view, device, mode, name)
         use.repeatable = False
+        self.owner.units[self.number] = max(self.owner.units[self.number], view.layout.unit)
         return use
 
 
