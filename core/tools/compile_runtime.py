@@ -37,9 +37,9 @@ MODULES = [
         "ordering.queue_state", "ordering.access_log", "ordering.storage", "ordering.scheduler",
         "ordering.cleanup", "ordering.issue", "memory.pool", "memory.elements",
         "memory.producers", "memory.foreign_streams",
-        "commands.current", "commands.flattening", "commands.variant", "commands.moves",
-        "commands.transfer", "commands.creation", "commands.borrowing", "commands.call",
-        "commands.replay",
+        "commands.current", "commands.flattening", "commands.patterns", "commands.variant",
+        "commands.moves", "commands.transfer", "commands.creation", "commands.borrowing",
+        "commands.call", "commands.replay",
     )
 ]  # fmt: skip
 #: With these checks, the compiled code raises where C would read a wrong address or wrap around.

@@ -431,7 +431,7 @@ def test_constants_choose_code(compiled):
     for _ in range(2):
         assert result(choose, Mode.ADD) == result(choose, None) == 4
         assert result(choose, Mode.NEGATE, hal.constant((8,))) == -8
-        assert result(choose, "".join(["neg", "ate"]), dtype=np.dtype("i4"), xp=np) == -8
+        assert result(choose, "NEGATE".lower(), dtype=np.dtype("i4"), xp=np) == -8
     assert compiled() == 4
     assert [result(apply, each) for each in (abs, float, np.square, np.int8)] == [3, 3, 9, 3]
     for value in ([1], hal.zeros(1), np.zeros(1)):

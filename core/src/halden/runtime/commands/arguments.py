@@ -1,6 +1,7 @@
 """Checks the arguments and the shape of a kernel call."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _SCALARS: dict[type, ScalarType] = {
     np.ulonglong: ScalarType(Type.U64),
 }
 #: For each of those types, what `Layout.key` is for an array.
-SCALAR_KEYS = {kind: repr(scalar) for kind, scalar in _SCALARS.items()}
+SCALAR_KEYS = {kind: sys.intern(repr(scalar)) for kind, scalar in _SCALARS.items()}
 
 
 class ScalarSlot:
@@ -29,6 +30,7 @@ class ScalarSlot:
 
     def __init__(self, owner: object, number: int, kind: ScalarType) -> None:
         self.owner, self.number, self.kind = owner, number, kind
+        self.key = sys.intern(repr(kind))
 
     def __repr__(self) -> str:
         return f"<Slot {self.number} for a {self.kind.type.value}>"

@@ -12,9 +12,9 @@ from halden.runtime.base.layout import Shape
 from halden.runtime.base.sizes import Int64
 from halden.runtime.commands.arguments import SCALAR_KEYS, launch_shape
 from halden.runtime.commands.borrowing import Borrowed
-from halden.runtime.commands.compound import Fields
+from halden.runtime.commands.compound import FOREIGN, Fields
 from halden.runtime.commands.current import state_of
-from halden.runtime.commands.flattening import Flat
+from halden.runtime.commands.flattening import Flat, Form, Place
 from halden.runtime.commands.variant import LaunchStep, Variant, Variants
 from halden.runtime.memory.elements import Memory
 from halden.runtime.ordering.issue import issue
@@ -25,6 +25,7 @@ _VAR_POSITIONAL = inspect.Parameter.VAR_POSITIONAL
 _VAR_KEYWORD = inspect.Parameter.VAR_KEYWORD
 #: With `**keywords` there is no end to the ways of passing arguments.
 _MAX_ORDERS = 1024
+_NONE_FOREIGN: dict[int, str] = {}
 
 
 class Caller:
@@ -59,11 +60,16 @@ class Caller:
         self, queue: QueueState, values: list[Any], shape: Shape, size: Shape | None
     ) -> None:
         variants: Variants = self.variants
-        variant: Variant | None = None
+        variant: Variant | None
         borrowed: Borrowed | None = None
         leaves: list[Any] = values
-        if take_views(values):
-            variant = variants.find(queue.device, values, None, len(shape), size)
+        foreign: dict[int, str] | None = _take_views(values, variants.places)
+        if foreign is None:
+            leaves = []
+            variant = variants.like_last(queue.device, values, leaves, len(shape), size)
+        else:
+            borrowed = Borrowed(queue, leaves, foreign) if foreign else None
+            variant = variants.find(queue.device, leaves, None, len(shape), size)
         while variant is None:
             flat: Flat = Flat()
             flat.add_all(variants.places, values)
@@ -129,16 +135,25 @@ def _gather(given: tuple[Any, ...], place: Any) -> Any:
     return Fields(dict, {name: given[number] for name, number in place.items()})
 
 
-def take_views(values: list[Any]) -> bool:
-    """Puts views in the place of our arrays. It gives up at anything but those and numbers."""
+def _take_views(values: list[Any], places: list[Place]) -> dict[int, str] | None:
+    """Puts views in the place of our arrays, and gives what `Flat.foreign` would be.
+
+    It gives up, with None, at anything but arrays and numbers.
+    """
+    foreign: dict[int, str] = _NONE_FOREIGN
     for number in range(len(values)):
         value = values[number]
         if isinstance(value, Memory):
             memory: Memory = value
             values[number] = memory._view
         elif type(value) not in SCALAR_KEYS:
-            return False
-    return True
+            place: Place = places[number]
+            form: Form | None = place.forms.get(type(value))
+            if form is None or form.kind is not FOREIGN:
+                return None
+            foreign = {} if foreign is _NONE_FOREIGN else foreign
+            foreign[number] = place.name
+    return foreign
 
 
 class KernelHandle:

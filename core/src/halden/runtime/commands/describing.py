@@ -20,7 +20,7 @@ from halden.errors import CompileError
 from halden.runtime.base.layout import Shape, dense
 from halden.runtime.commands import compound, constants
 from halden.runtime.commands.arguments import ScalarSlot, array_refusal, leaf_type
-from halden.runtime.commands.flattening import Flat, Form, Place
+from halden.runtime.commands.flattening import Flat, Form, Place, place_of
 
 #: CUDA and HIP are sure to take 512 words. Up to 38 go to the launch's status, shape and plan.
 MAX_WORDS = 470
@@ -81,7 +81,7 @@ class _Reader:
         discover: Callable[[Form, Any, str], Argument | None],
     ) -> None:
         self._objects, self._leaves, self._discover = flat.objects, leaves, discover
-        self.entries = {_place_of(entry): entry for entry in flat.key}
+        self.entries = {place_of(entry): entry for entry in flat.key}
 
     def is_absent(self, place: Place) -> bool:
         return self.entries.get(place) is place
@@ -112,13 +112,6 @@ class _Reader:
         value = constants.snapshot(self._objects[place])
         self.entries[place] = form, constants.key_of(value)
         return ConstantType(self.entries[place][1], value)
-
-
-def _place_of(entry: Any) -> Place:
-    if isinstance(entry, Place):
-        return entry
-    form: Form = entry if isinstance(entry, Form) else entry[0]
-    return form.place
 
 
 def _leaf(value: Any, name: str) -> Argument:

@@ -6,7 +6,6 @@ a `Place` has a `Form` for each class that has been there, and a form has places
 
 from __future__ import annotations
 
-import itertools
 import operator
 from typing import Any
 
@@ -33,7 +32,6 @@ from halden.runtime.ordering.storage import View
 
 #: A program may make classes without end.
 _MAX_FORMS = 256
-_ABSENCES = itertools.repeat(ABSENT)
 #: These give the items of a tuple, whatever its class overrides.
 _subscript: Any = tuple.__getitem__
 _ALL = slice(None)
@@ -66,7 +64,7 @@ class Form:
 
     __slots__ = (
         "cls", "getter", "has_dict", "in_dict", "kind", "label", "names", "place", "places",
-        "unusual",
+        "transparent", "unusual",
     )  # fmt: skip
 
     def __init__(
@@ -80,6 +78,9 @@ class Form:
         self.in_dict: bool = self.has_dict and members.keys().isdisjoint(names)
         in_slots = len(names) > 1 and members.keys() >= set(names)
         self.getter = operator.attrgetter(*names) if in_slots else None
+        own = [getattr(cls, name, None) is vars(tuple)[name] for name in ("__iter__", "__len__")]
+        #: Whether a loop over a tuple of this class, and its `len`, run no code of the class.
+        self.transparent: bool = all(own)
         #: Whether an instance may be a foreign array, or one of the records that hold it.
         self.unusual: bool = False
         if self.kind is RECORD:
@@ -93,6 +94,27 @@ class Form:
         if len(place.forms) > _MAX_FORMS:
             place.forms.clear()
         place.forms[label] = self
+
+    def attributes(self, record: Any) -> Any:
+        """The value of each of `names`, or `ABSENT`."""
+        if self.in_dict:
+            own = record.__dict__
+            values: list[Any] = []
+            for name in self.names:
+                values.append(own.get(name, ABSENT))
+            return values
+        if self.getter is not None:
+            try:
+                return self.getter(record)
+            except AttributeError:
+                pass
+        return [compound.attribute(record, name) for name in self.names]
+
+    def items(self, value: Any) -> Any:
+        """Those of a tuple, or None if it also has attributes."""
+        if self.has_dict and value.__dict__:
+            return None
+        return value if self.transparent else _subscript(value, _ALL)
 
     def learn(self, name: str) -> Place:
         """Makes later calls pass another attribute."""
@@ -109,6 +131,14 @@ def _first_form(place: Place, cls: type) -> Form:
     if compound.kind_of(cls) is RECORD and place.path != "self":
         names = compound.declared_fields(cls)
     return Form(place, cls, cls, names, [place.inner(f".{name}") for name in names])
+
+
+def place_of(entry: Any) -> Place:
+    """For an entry of `Flat.key`."""
+    if type(entry) is Place:
+        return entry
+    form: Form = entry[0] if type(entry) is tuple else entry
+    return form.place
 
 
 class Flat:
@@ -190,17 +220,7 @@ class Flat:
         self.objects[form.place] = value
         if len(self.key) > MAX_PARTS:
             raise _too_many(form.place)
-        items: Any = None
-        if form.in_dict:
-            items = map(own.get, form.names, _ABSENCES)
-        elif form.getter is not None:
-            try:  # noqa: SIM105
-                items = form.getter(value)
-            except AttributeError:
-                pass
-        if items is None:
-            items = [compound.attribute(value, name) for name in form.names]
-        self.add_all(form.places, items)
+        self.add_all(form.places, form.attributes(value))
 
     def _without_cycle(self, form: Form, value: Any) -> Form:
         """Inside itself, a record passes only what the kernel reads there."""
@@ -213,10 +233,10 @@ class Flat:
         return form
 
     def _add_tuple(self, form: Form, value: Any) -> None:
-        if form.has_dict and value.__dict__:
+        items = form.items(value)
+        if items is None:
             self._refuse(form, "is a tuple with attributes of its own; pass a dataclass")
             return
-        items: Any = value if form.cls is tuple else _subscript(value, _ALL)
         count: Int64 = len(items)
         if len(self.key) + len(self.leaves) + count > MAX_PARTS:
             raise _too_many(form.place)

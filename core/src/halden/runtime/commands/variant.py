@@ -21,6 +21,7 @@ from halden.runtime.commands import compiling
 from halden.runtime.commands.arguments import INT64_RANGE, SCALAR_KEYS, ScalarSlot
 from halden.runtime.commands.describing import Description
 from halden.runtime.commands.flattening import Flat, Place
+from halden.runtime.commands.patterns import match, patterns_of
 from halden.runtime.ordering import tracer
 from halden.runtime.ordering.cleanup import after_last_use
 from halden.runtime.ordering.issue import Step
@@ -68,6 +69,7 @@ class Variant:
     __slots__ = (
         "__weakref__", "_absent", "_aim", "_attributes", "_fire", "_floats", "_ints", "_items",
         "_shape", "_stream", "device", "formals", "function", "info", "launch", "needs",
+        "patterns",
     )  # fmt: skip
 
     _items: list[Any]
@@ -83,6 +85,8 @@ class Variant:
         assumed: Sequence[Assumption] = (),
     ) -> None:
         self.device, self.info = device, info
+        #: For a call with more than arrays and numbers, what its arguments look like.
+        self.patterns: list[Any] | None = None
         self.formals: list[Formal] = [Formal(info.name, each) for each in info.parameters]
         calls_host = Feature.HOSTCALL in info.features
         self.needs: Int64 = STATUS | OUTPUT * info.prints | MAILBOX * calls_host
@@ -242,6 +246,25 @@ class Variants:
             return self._compile(key, leaves, flat)
         return variant
 
+    def like_last(
+        self,
+        device: DeviceState,
+        values: list[Any],
+        leaves: list[Any],
+        rank: int,
+        size: Shape | None,
+    ) -> Variant | None:
+        """The last call's variant, if it takes these arguments too. It appends their leaves."""
+        key: tuple[Any, ...]
+        variant: Variant | None
+        key, variant, _ = self._last
+        if variant is None or variant.patterns is None:
+            return None
+        same: bool = key[0] is device and key[1] == rank and key[2] == size
+        if same and match(variant.patterns, values, leaves) and variant.is_current():
+            return variant
+        return None
+
     def _compile(self, key: tuple[Any, ...], leaves: list[Any], flat: Any) -> Variant | None:
         device, rank, size = key[:3]
         call = Description(self.places, leaves, flat, rank, size)
@@ -253,10 +276,11 @@ class Variants:
             variant = self._load(device, call)
         if variant is not None:
             key = device, rank, size, tuple(call.key) or None, *key[4:]
+            if call.key:
+                variant.patterns = patterns_of(self.places, call.key, key[4:])
+                self._limit(key)
             self._known[key] = variant
             self._last = key, variant, call.key or None
-            if call.key:
-                self._limit(key)
         return variant
 
     def _limit(self, key: tuple[Any, ...]) -> None:
@@ -287,7 +311,7 @@ def _key_of(leaf: Any) -> Any:
     if type(leaf) is View:
         view: View = leaf
         return view.layout.key
-    return SCALAR_KEYS.get(type(leaf)) or (repr(leaf.kind) if type(leaf) is ScalarSlot else "")
+    return SCALAR_KEYS.get(type(leaf)) or (leaf.key if type(leaf) is ScalarSlot else "")
 
 
 def variants_of(function: Any, parameters: Sequence[str], options: Options) -> Variants:
