@@ -88,9 +88,10 @@ def test_attributes_and_methods_of_an_object_are_followed(define, result):
     assert result(kernel) == 7
 
 
-def test_a_property_that_cannot_be_watched_is_refused(define, translate):
+def test_an_attribute_that_cannot_be_watched_is_refused(define, translate):
     class Clock:
-        now = property(lambda self: float(id(self)))
+        def __getattr__(self, name):
+            return float(id(self))
 
     with pytest.raises(hal.CompileError, match=r"clock\.now is computed anew"):
         translate(define("def f(): print(clock.now)", clock=Clock()))

@@ -20,7 +20,9 @@ def statements(translation, kind):
     [
         "y[0] += -a * x[0] / n + 0.1",
         "y[0] = math.exp(x[0]) * x[1] + math.sqrt(2 * math.pi)",
-        "y[math.floor(x[0])] = min(max(x[0], a), 1e-6) if math.isnan(x[1]) else 0",
+        "y[math.floor(x[0])] = max(x[0], a) if math.isnan(x[1]) else 0",
+        "y[0] = min(max(x[0], 0.1), x[1]) * x[2]",
+        "y[0] = sum(x, a) / x[0]",
         "y[0] = np.sqrt(sum(v * v for v in x) / n)",
         "y[0] = np.float32(n) ** 0.5 + float(n)",
         "y[0] = float(x[0]) < math.fabs(x[1])",

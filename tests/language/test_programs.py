@@ -270,9 +270,9 @@ def test_a_program_means_what_it_does_in_python(define, as_kernel, as_python, na
     assert any(isinstance(each, str) for each in wanted)
 
 
-def test_a_constant_takes_the_float_type_that_it_meets(define, as_kernel):
+def test_a_constant_takes_the_float_type_that_it_meets_only_if_that_holds_it(define, as_kernel):
     kernel = as_kernel(define("def f(v): return max(v, 0.1), max(v, 0)"), np.float32(0))
-    assert kernel(np.float32(-1)) == repr((np.float32(0.1), np.float32(0)))
+    assert kernel(np.float32(-1)) == repr((0.1, np.float32(0)))
 
 
 def test_a_python_int_to_a_negative_power_raises_at_run_time(define, as_kernel):

@@ -112,11 +112,7 @@ def test_rounding_to_an_int(compare, text):
 
 @pytest.mark.parametrize("text", ["min(a, b)", "max(a, b)", "a or b", "a and b"])
 def test_a_choice_keeps_the_type_of_the_chosen(compare, text):
-    def no_adoption(*args):
-        python = any(type(arg) is float for arg in args)
-        return not (python and any(isinstance(arg, np.floating) for arg in args))
-
-    compare(text, keep=no_adoption, pairs=30)
+    compare(text, pairs=30)
 
 
 def close(found, wanted):

@@ -4,6 +4,7 @@ The IR has only the plain types of `Type`. Any other element is stored as a run 
 are plain numbers of one size, and the front end takes it apart and puts it together.
 """
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -15,6 +16,12 @@ DType: TypeAlias = np.dtype[Any]
 
 PLAIN: dict[DType, Type] = {each.dtype: each for each in Type}
 _COMPLEX: dict[DType, Type] = {np.dtype("complex64"): Type.F32, np.dtype("complex128"): Type.F64}
+_BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor"
+_OTHERS = "neg pos abs invert round floor ceil trunc bool int float complex index eq ne lt le gt ge"
+_ARITHMETIC = frozenset(
+    [f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")]
+    + [f"__{name}__" for name in _OTHERS.split()]
+)
 
 
 def is_bfloat16(dtype: DType) -> bool:
@@ -24,6 +31,20 @@ def is_bfloat16(dtype: DType) -> bool:
 
 def is_number(dtype: DType) -> bool:
     return dtype in PLAIN or dtype in _COMPLEX or is_bfloat16(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def overrides_number(cls: type) -> bool:
+    """Whether a subclass of a number changes its arithmetic, so that it cannot pass for its base.
+
+    The classes of the `enum` module do not count: an `IntFlag` is a plain int in a kernel.
+    """
+    return any(
+        getattr(method, "__module__", "builtins") not in ("builtins", "enum", "numpy")
+        for base in cls.__mro__
+        for name, method in vars(base).items()
+        if name in _ARITHMETIC
+    )
 
 
 def stored_type(dtype: DType) -> Type:

@@ -122,6 +122,8 @@ class Field:
     index: int
     conversion: Literal["", "r", "s", "a"] = ""
     spec: str = ""
+    #: The value at `index` is then its real part, and the next one its imaginary part.
+    is_complex: bool = attrs.field(default=False, repr=False, metadata={ADDED: True})
 
 
 @attrs.frozen

@@ -78,7 +78,7 @@ def verify_info(info: KernelInfo) -> None:
     for number, site in enumerate(info.sites):
         for part in site.parts:
             _require(
-                not isinstance(part, Field) or 0 <= part.index < len(site.types),
+                not isinstance(part, Field) or 0 <= part.index < len(site.types) - part.is_complex,
                 f"site {number} formats a value that it does not have",
             )
 

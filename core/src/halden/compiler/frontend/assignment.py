@@ -1,54 +1,139 @@
-"""Stores to several elements at once, as in `tile[:] = 0` or `image[y, x] = r, g, b`."""
+"""Stores: of one element, of a record, or of several at once, as in `image[y, x] = r, g, b`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
 
 from halden.compiler import ir
-from halden.compiler.frontend import conversions, flow, fold, sequences
+from halden.compiler.frontend import conversions, elements, flow, fold, objects, sequences
 from halden.compiler.frontend.blocks import Block, Repeat
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import NONE, Array, Scalar, Tuple, Value, describe, unexpected
+from halden.compiler.frontend.values import (
+    NONE,
+    Array,
+    Record,
+    Scalar,
+    Tuple,
+    Value,
+    describe,
+    kind_of,
+    unexpected,
+)
+
+#: Writes a value that has been read, converted and checked to the place that it is given.
+_Writer = Callable[[Array], None]
 
 
-def assign(b: Builder, array: Value, key: Value, value: Value) -> None:
-    """`array[key] = value`, which broadcasts as in NumPy. Every check comes before any store."""
-    if not isinstance(array, Array):
-        raise unexpected(array, "an array to write to")
-    part = sequences.view(b, array, key)
-    if not part.shape:
-        sequences.store(b, part, value)
-    elif isinstance(value, Array):
+def assign(b: Builder, container: Value, key: Value, value: Value) -> None:
+    """`container[key] = value`."""
+    if objects.call_special(b, container, "__setitem__", key, value):
+        return
+    if not isinstance(container, Array):
+        raise unexpected(container, "an array to write to")
+    store(b, sequences.view(b, container, key), value)
+
+
+def store(b: Builder, part: Array, value: Value) -> None:
+    """Broadcasts as in NumPy. Every check comes before any store."""
+    if isinstance(value, Array) and value.shape and part.shape:
         _copy(b, part, value)
     else:
-        _fill(b, part, value.items if isinstance(value, Tuple) else (value,))
+        _prepare(b, part, value)(part)
 
 
-def _fill(b: Builder, part: Array, items: tuple[Value, ...]) -> None:
-    memory = part.memory
-    numbers = [b.bind(conversions.construct(b, item, memory.type, storing=True)) for item in items]
-    if len(numbers) == 1:
-        _each(b, part, len(part.shape), lambda at: b.emit(ir.Store(memory, at.offset, numbers[0])))
-        return
-    _check_extent(b, fold.index(len(numbers)), part.shape[-1], may_broadcast=False)
+def _prepare(b: Builder, part: Array, value: Value) -> _Writer:
+    """Reads all of `value` now, since the stores may overwrite it."""
+    is_record = part.dtype.names is not None
+    if not part.shape:
+        return _prepare_record(b, part, value) if is_record else _prepare_number(b, part, value)
+    # A tuple is one record, or else the items along the last axes.
+    depth = 0 if is_record and isinstance(value, Tuple) else _depth(value)
+    if depth > len(part.shape):
+        raise Refusal(f"{describe(value)} does not fit in {describe(part)}", "index more axes")
+    inner = part.part(part.offset, part.shape[1:], part.strides[1:])
+    items: Sequence[Value] = [value]
+    if depth == len(part.shape) and isinstance(value, Array):
+        count = sequences.constant_length(sequences.iterator(b, value))
+        items = [sequences.row(b, value, fold.index(n)) for n in range(count)]
+    elif depth == len(part.shape):
+        items = sequences.items_of(b, value)
+    writers = [_prepare(b, inner, item) for item in items]
+    if len(writers) == 1:
+        return lambda at: _repeat(b, at.shape[0], lambda n: writers[0](sequences.row(b, at, n)))
+    _check_extent(b, fold.index(len(writers)), part.shape[0], may_broadcast=False)
 
-    def write(row: Array) -> None:
-        for position, number in enumerate(numbers):
-            b.emit(ir.Store(memory, _item(b, row, fold.index(position)).offset, number))
+    def write(at: Array) -> None:
+        for position, writer in enumerate(writers):
+            writer(sequences.row(b, at, fold.index(position)))
 
-    _each(b, part, len(part.shape) - 1, write)
+    return write
+
+
+def _depth(value: Value) -> int:
+    if isinstance(value, Tuple):
+        depths = set(map(_depth, value.items))
+        if len(depths) > 1:
+            raise Refusal("these nested tuples differ in depth, so they make no array")
+        return 1 + max(depths, default=0)
+    return len(value.shape) if isinstance(value, Array) else 0
+
+
+def _prepare_number(b: Builder, place: Array, value: Value) -> _Writer:
+    elements.require_number(place)
+    # NumPy checks the range of a scalar, but casts an array as C does.
+    is_scalar = not isinstance(value, Array)
+    kind = kind_of(place.dtype, False)
+    number = conversions.construct_number(b, elements.operand(b, value), kind, storing=is_scalar)
+    return lambda at: elements.store(b, at, number)
+
+
+def _prepare_record(b: Builder, place: Array, value: Value) -> _Writer:
+    """Fields are matched by position, and one number goes to them all."""
+    names = place.dtype.names or ()
+    items: tuple[Value, ...]
+    if isinstance(value, Array) and value.dtype.names and not value.shape:
+        items = tuple(elements.field(b, value, name) for name in value.dtype.names)
+    elif isinstance(value, Tuple) or (isinstance(value, Record) and value.cls is np.void):
+        items = value.items
+    else:
+        items = (b.keep(value),) * len(names)
+    if len(items) != len(names):
+        raise Refusal(f"{describe(place)} has {len(names)} fields, but got {len(items)} values")
+    fields = [elements.field(b, place, name) for name in names]
+    writers = [_prepare(b, field, item) for field, item in zip(fields, items, strict=True)]
+
+    def write(at: Array) -> None:
+        for name, writer in zip(names, writers, strict=True):
+            writer(elements.field(b, at, name))
+
+    return write
+
+
+def copy_of(b: Builder, record: Array) -> Array:
+    """`record.copy()`, in memory of the work item's own."""
+    unit = elements.scratch_type(record.dtype)
+    memory = ir.Scratch(b.name("record"), unit, record.dtype.itemsize // unit.size, "local")
+    copy = attrs.evolve(record, memory=memory, offset=sequences.ZERO)
+    store(b, copy, record)
+    return copy
 
 
 def _copy(b: Builder, part: Array, source: Array) -> None:
     # NumPy copies as if through a temporary. Two arguments may be views of the same memory.
     has_scratch = any(isinstance(side.memory, ir.Scratch) for side in (part, source))
     if part.memory == source.memory or not has_scratch:
-        raise Refusal(
-            f"{describe(source)} may overlap {describe(part)}, so it cannot be copied at once",
-            "copy single elements in a loop, or unpack it first, as in `r, g, b = image[y, x]`",
-        )
+        if not all(isinstance(extent, ir.Const) for extent in source.shape):
+            raise Refusal(
+                f"{describe(source)} may overlap {describe(part)}, so it cannot be copied at once",
+                "copy single elements in a loop, or unpack it first, as in `r, g, b = image[y, x]`",
+            )
+        _prepare(b, part, source)(part)
+        return
     missing = len(part.shape) - len(source.shape)
     if missing < 0:
         raise Refusal(f"{describe(source)} does not fit in {describe(part)}", "index more axes")
@@ -59,12 +144,12 @@ def _copy(b: Builder, part: Array, source: Array) -> None:
 
     def copy(dst: Array, src: Array) -> None:
         if dst.shape:
-            _repeat(b, dst.shape[0], lambda n: copy(_item(b, dst, n), _item(b, src, n)))
+            row = functools.partial(sequences.row, b)
+            _repeat(b, dst.shape[0], lambda n: copy(row(dst, n), row(src, n)))
         else:
-            element = conversions.construct(b, sequences.load(b, src), dst.memory.type)
-            b.emit(ir.Store(dst.memory, dst.offset, element))
+            _prepare(b, dst, src)(dst)
 
-    copy(part, Array(source.name, source.memory, source.offset, part.shape, tuple(strides)))
+    copy(part, source.part(source.offset, part.shape, tuple(strides)))
 
 
 def _check_extent(b: Builder, have: ir.Expr, want: ir.Expr, may_broadcast: bool) -> None:
@@ -74,19 +159,6 @@ def _check_extent(b: Builder, have: ir.Expr, want: ir.Expr, may_broadcast: bool)
     number = functools.partial(Scalar, weak=True)
     message = "could not broadcast ", number(have), " values into an axis of ", number(want)
     b.check(fits, ValueError, *message)
-
-
-def _item(b: Builder, array: Array, position: ir.Expr) -> Array:
-    offset = fold.binary("add", array.offset, fold.binary("mul", position, array.strides[0]))
-    return Array(array.name, array.memory, b.bind(offset), array.shape[1:], array.strides[1:])
-
-
-def _each(b: Builder, array: Array, axes: int, visit: Callable[[Array], None]) -> None:
-    """Visits what each index of the first `axes` axes selects."""
-    if axes:
-        _repeat(b, array.shape[0], lambda n: _each(b, _item(b, array, n), axes - 1, visit))
-    else:
-        visit(array)
 
 
 def _repeat(b: Builder, count: ir.Expr, body: Callable[[ir.Expr], None]) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from typing import Protocol
 
 import attrs
 
@@ -12,18 +14,22 @@ from halden.compiler import ir
 from halden.compiler.arguments import Signature
 from halden.compiler.frontend import fold
 from halden.compiler.frontend.blocks import Block, Item
+from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
+    Complex,
     Edge,
     Either,
+    Heap,
     Iterator,
     Scalar,
     Scope,
     Tuple,
     Value,
+    options_of,
 )
-from halden.compiler.signature import Field, ScalarType, Site, Type
+from halden.compiler.signature import Field, Parameter, ScalarType, Site, Type
 from halden.compiler.translation import Options
 from halden.records import Frame
 
@@ -46,21 +52,37 @@ class Position:
     #: How many expressions `node` is inside.
     depth: int = 0
 
+    def visible(self) -> Position:
+        """Inside the prelude, this is the user's call of it."""
+        return self.caller.visible() if self.caller and self.scope.in_prelude else self
+
     def frames(self) -> tuple[Frame, ...]:
-        outer = self.caller.frames() if self.caller else ()
-        return (*outer, self.scope.source.frame(self.node, self.scope.name))
+        here = self.visible()
+        outer = here.caller.frames() if here.caller else ()
+        return (*outer, here.scope.source.frame(here.node, here.scope.name))
+
+
+class Caller(Protocol):
+    def __call__(
+        self, callee: Value, args: Sequence[Value], keywords: Mapping[str, Value] = ...
+    ) -> Value: ...
 
 
 class Builder:
     #: Translates a call of any callable value. The translator, which follows syntax, supplies it.
-    call: Callable[[Value, Sequence[Value]], Value]
+    call: Caller
 
-    def __init__(self, signature: Signature, options: Options, position: Position) -> None:
+    def __init__(
+        self, signature: Signature, options: Options, captures: Captures, position: Position
+    ) -> None:
+        self.captures = captures
+        self.heap: Heap = {}
         self.signature = signature
         self.options = options
         self.position = position
         self.root = self.block = Block()
         self.words: list[ir.Var] = []
+        self.parameters: list[Parameter] = []
         self.sites: list[Site] = []
         #: The range that each Python int argument must lie in, by its word.
         self.bounds: dict[ir.Var, tuple[int, int]] = {}
@@ -70,6 +92,7 @@ class Builder:
         self.float64_requests: list[tuple[ir.Expr | ir.Statement, Position]] = []
         self.may_have_returned = False
         self._definitions: dict[ir.Expr, ir.Expr] = {}
+        self._incidental = False
         self._names = 0
         self._steps = 0
 
@@ -112,16 +135,27 @@ class Builder:
         else:
             return
         if result is not None and result.type is Type.F64:
-            self.float64_requests.append((item, self.position))
+            self.float64_requests.append((item, self.position.visible()))
 
     def note_float64(self, value: Value) -> None:
         """Notes the position if `value` is computed at run time, and may need real float64."""
-        for option in value.options if isinstance(value, Either) else (value,):
-            if not isinstance(option, Scalar) or option.type is not Type.F64:
-                continue
-            costly = isinstance(option.expr, ir.Math) and option.expr.name in _NOT_EMULATED
-            if (costly or not option.weak) and not isinstance(option.expr, ir.Const):
-                self.float64_requests.append((option.expr, self.position))
+        if self._incidental or (isinstance(value, Either) and value.mixes_widths):
+            return
+        for option in options_of(value):
+            for expr in option.exprs:
+                costly = isinstance(expr, ir.Math) and expr.name in _NOT_EMULATED
+                asked = expr.type is Type.F64 and (costly or not option.weak)
+                if asked and not isinstance(expr, ir.Const):
+                    self.float64_requests.append((expr, self.position.visible()))
+
+    @contextlib.contextmanager
+    def incidental_float64(self, applies: bool = True) -> Generator[None]:
+        """Inside, an np.float64 stems from Python's floats, so a device may emulate it."""
+        outer, self._incidental = self._incidental, self._incidental or applies
+        try:
+            yield
+        finally:
+            self._incidental = outer
 
     def copy(self, expr: ir.Expr, hint: str = "") -> ir.Var:
         """A new variable that starts as `expr`, and may be assigned again."""
@@ -152,10 +186,12 @@ class Builder:
     def keep(self, value: Value, hint: str = "") -> Value:
         """`value` as a variable holds it."""
         if isinstance(value, Scalar):
-            return Scalar(self.bind(value.expr, hint), value.weak, value.fits)
+            return Scalar(self.bind(value.expr, hint), value.weak, value.fits, False, value.narrow)
+        if isinstance(value, Complex):
+            return Complex(self.bind(value.real, hint), self.bind(value.imag, hint), value.weak)
         if isinstance(value, Tuple):
             self.step()
-            return Tuple(tuple(self.keep(item, hint) for item in value.items), value.fields)
+            return Tuple(tuple(self.keep(item, hint) for item in value.items), value.cls)
         if isinstance(value, Iterator):
             raise Refusal("a kernel cannot keep an iterator", "write it in the `for` that uses it")
         return value
@@ -163,18 +199,19 @@ class Builder:
     def edge(self, value: Value = NONE) -> Edge:
         tail = Block(self.block, nested=False)
         self.emit(tail)
-        return Edge(tail, self.scope.variables, value)
+        return Edge(tail, self.scope.variables, self.heap, value)
 
     def site(
         self,
         parts: Sequence[str | Field] = (),
-        types: Sequence[ScalarType] = (),
+        values: Sequence[Scalar] = (),
         exception: str = "",
         function: int | None = None,
         result: Type | None = None,
     ) -> int:
         frames = self.position.frames()
-        self.sites.append(Site(frames, tuple(parts), tuple(types), exception, function, result))
+        types = tuple(ScalarType(value.type, value.weak) for value in values)
+        self.sites.append(Site(frames, tuple(parts), types, exception, function, result))
         return len(self.sites) - 1
 
     def check(self, condition: ir.Expr, exception: type[Exception], *message: str | Scalar) -> None:
@@ -193,7 +230,7 @@ class Builder:
                 return
             block = block.parent
         self.block.checked.add(condition)
-        site = self.site(parts, [value.kind for value in values], exception.__name__)
+        site = self.site(parts, values, exception.__name__)
         self.emit(ir.Check(condition, site, tuple(value.expr for value in values)))
 
     def meet(self, statement: ir.Barrier | ir.Subgroup, name: str) -> None:

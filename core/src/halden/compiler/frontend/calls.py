@@ -5,41 +5,52 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 
 import numpy as np
 
 from halden.compiler.frontend import (
     atomics,
+    attributes,
+    classes,
     collectives,
+    complex_numbers,
     device_calls,
     flow,
     fold,
     generators,
     library,
     liveness,
+    objects,
     source,
 )
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
-from halden.compiler.frontend.captured import constant
+from halden.compiler.frontend.captured import IMMUTABLE_TYPE, constant
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
+    Bound,
     Closure,
     Method,
+    Record,
+    Refused,
     Scope,
     Static,
     Tuple,
     Value,
     describe,
+    kind_of,
 )
 
 MAX_CALL_DEPTH = 32
+#: How often one function may be in a chain of calls.
+_MAX_REPEATS = 8
 #: By identity, since a user's callable may define `==` as it likes, or have no hash.
-_HANDLERS = {
+_HANDLERS: dict[int, library.Handler] = {
     id(function): handler
-    for module in (library, device_calls, atomics, collectives)
+    for module in (library, complex_numbers, classes, device_calls, atomics, collectives)
     for function, handler in module.FUNCTIONS.items()
 }
 _CURES = {
@@ -50,14 +61,16 @@ _CURES = {
             "use a tuple, or `v = hal.local(shape, dtype)` and then `v[:] = value`",
         ),
         (
-            (np.sum, np.min, np.max, np.any, np.all, np.dot, np.mean),
+            (np.sum, np.min, np.max, np.any, np.all),
             "the built-in sum, min, max, any and all take a 1-d array or a generator expression",
         ),
-        ((complex,), "keep the real and imaginary parts in two variables"),
+        ((np.dot, np.vdot, np.inner), "write sum(p * q for p, q in zip(x, y))"),
+        ((np.mean,), "write sum(x) / len(x)"),
     ]
     for function in functions
 }
-_FOREIGN = ("numpy", "random", "statistics", "halden.runtime")
+_FOREIGN = ("numpy", "random", "statistics", "halden.runtime", "enum", "fractions")
+_NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 _signature = functools.cache(inspect.signature)
 
 
@@ -73,61 +86,112 @@ def call(t: Translator, node: ast.Call) -> Value:
         args = (t.sequence(node.args[0]),)
     else:
         args = t.items(node.args)
-    keywords = {}
+    keywords: dict[str, Value] = {}
     for keyword in node.keywords:
-        if keyword.arg is None:
-            raise Refusal("a kernel cannot pass **keywords", "name each argument")
-        keywords[keyword.arg] = t.value(keyword.value)
+        value = t.value(keyword.value)
+        for name, item in [(keyword.arg, value)] if keyword.arg else _unpacked(value):
+            if name in keywords:
+                raise Refusal(f"this call got multiple values for argument '{name}'")
+            keywords[name] = item
     return apply(t, callee, args, keywords, ast.unparse(node.func))
 
 
+def _unpacked(value: Value) -> list[tuple[str, Value]]:
+    if not isinstance(value, Record) or value.cls is not dict:
+        raise Refusal(
+            f"** takes only a function's own **keywords in a kernel, not {describe(value)}",
+            "name each argument",
+        )
+    return list(zip(value.names, value.items, strict=True))
+
+
 def apply(
-    t: Translator, callee: Value, args: Sequence[Value], keywords: dict[str, Value], name: str
+    t: Translator,
+    callee: Value,
+    args: Sequence[Value],
+    keywords: Mapping[str, Value] = _NO_KEYWORDS,
+    name: str = "",
 ) -> Value:
+    """`callee(*args, **keywords)`. Errors call it by `name`."""
     b = t.builder
+    if isinstance(callee, Static) and type(callee.value) is functools.partial:
+        callee = b.captures.partial(callee.value, callee.name)
+    if isinstance(callee, Bound):
+        merged = {**callee.keywords, **keywords}
+        return apply(t, callee.function, (*callee.args, *args), merged, name)
     if isinstance(callee, Closure):
         scope = _nested_scope(callee.node, callee.scope)
         bind(b, scope, args, keywords, callee.defaults.get)
         return _inline(t, scope)
     if isinstance(callee, Method):
-        method = library.METHODS[callee.name]
+        method = attributes.METHODS[callee.name]
         _check_arguments(method, name, (b, callee.receiver, *args), keywords)
         return flow.dispatch(b, lambda x: method(b, x, *args, **keywords), callee.receiver)
     function = callee.value if isinstance(callee, Static) else None
-    if handler := _HANDLERS.get(id(function)):
+    name = name or getattr(function, "__name__", "") or describe(callee)
+    if handler := _HANDLERS.get(id(function)) or _bfloat16_class(function):
         _check_arguments(handler, name, (b, *args), keywords)
         return handler(b, *args, **keywords)
     if isinstance(function, MethodType):
         receiver = constant(function.__self__, name.rpartition(".")[0])
         return apply(t, Static(function.__func__), (receiver, *args), keywords, name)
+    if isinstance(function, FunctionType) and classes.is_generated(function):
+        return classes.call_generated(b, function, args, keywords)
     if isinstance(function, FunctionType) and (_is_foreign(t.kernel) or not _is_foreign(function)):
         scope = _function_scope(t, function)
-        bind(b, scope, args, keywords, functools.partial(t.captures.default, function))
+        bind(b, scope, args, keywords, functools.partial(b.captures.default, function))
         return _inline(t, scope)
+    if isinstance(function, type) and _is_plain_class(function):
+        return classes.instantiate(b, function, args, keywords)
+    is_decorated = isinstance(getattr(function, "__wrapped__", None), FunctionType)
+    if not is_decorated and (own := objects.special(b, callee, "__call__")):
+        return apply(t, own, args, keywords, name)
+    if isinstance(callee, Refused):
+        raise Refusal(callee.message)
     if not callable(function):
         raise Refusal(f"{name} is {describe(callee)}, which cannot be called")
-    if isinstance(getattr(function, "__wrapped__", None), FunctionType):
-        hint = "a helper needs no decorator: call the plain Python function"
-    elif id(function) in _CURES:
-        hint = _CURES[id(function)]
-    elif "random" in name.split("."):
-        hint = "pass random numbers in an array, or hash the work item's index with a seed"
-    else:
-        hint = (
-            "a kernel calls plain Python functions, and the scalar functions of math and NumPy; "
-            "hal.hostcall() runs any other on the host"
-        )
-    raise Refusal(f"a kernel cannot call {name}()", hint)
+    raise Refusal(f"a kernel cannot call {name}()", _cure(function, name))
 
 
-def _is_foreign(function: FunctionType) -> bool:
+def _cure(function: object, name: str) -> str:
+    wrapped = getattr(function, "__wrapped__", None)
+    if id(function) in _CURES:
+        return _CURES[id(function)]
+    if "random" in name.split("."):
+        return "make a generator for each work item, as in hal.Random(seed, hal.global_id(0))"
+    if isinstance(wrapped, FunctionType) and not _is_foreign(wrapped):
+        return "a helper needs no decorator: call the plain Python function"
+    return (
+        "a kernel calls plain Python functions, and the scalar functions of math, cmath and NumPy; "
+        "hal.hostcall() runs any other on the host"
+    )
+
+
+def _bfloat16_class(function: object) -> library.Handler | None:
+    if not isinstance(function, type) or np.generic not in function.__bases__:
+        return None
+    if function.__name__ != "bfloat16":
+        return None
+    return library.constructor(kind_of(np.dtype(function), False))
+
+
+def _is_plain_class(cls: type) -> bool:
+    """Whether it was written in Python, on top of `object` or `tuple`, and is made as usual."""
+    built_in = {base for base in cls.__mro__ if base.__flags__ & IMMUTABLE_TYPE}
+    is_called_as_usual = type(cls).__call__ is type.__call__
+    return (
+        built_in <= {object, tuple, typing.Generic} and is_called_as_usual and not _is_foreign(cls)
+    )
+
+
+def _is_foreign(function: FunctionType | type) -> bool:
     """Library code that is no kernel code, where a refusal deep inside would only confuse."""
     module = f"{function.__module__}."
     return module.startswith(tuple(f"{name}." for name in _FOREIGN))
 
 
 def _check_arguments(
-    handler: library.Handler, name: str, args: Sequence[object], keywords: dict[str, Value]
+    handler: library.Handler, name: str, args: Sequence[object], keywords: Mapping[str, Value]
 ) -> None:
     try:
         _signature(handler).bind(*args, **keywords)
@@ -151,7 +215,7 @@ def closure(t: Translator, node: source.Definition) -> Closure:
 
 
 def _function_scope(t: Translator, function: FunctionType) -> Scope:
-    t.captures.read(function, "__code__")
+    t.builder.captures.read(function, "__code__")
     if function not in t.sources:
         t.sources[function] = source.find(function, t.kernel)
     return Scope.of(t.sources[function], function)
@@ -172,8 +236,6 @@ def bind(
 ) -> None:
     """Gives each parameter its value, by Python's rules."""
     spec = scope.node.args
-    if spec.kwarg:
-        raise Refusal(f"{scope.name}() takes **{spec.kwarg.arg}, which a kernel cannot")
     positional = [arg.arg for arg in spec.posonlyargs + spec.args]
     by_keyword = [arg.arg for arg in spec.args + spec.kwonlyargs]
     bound = dict(zip(positional, args, strict=False))
@@ -181,18 +243,29 @@ def bind(
         bound[spec.vararg.arg] = Tuple(tuple(args[len(positional) :]))
     elif len(args) > len(positional):
         raise Refusal(f"{scope.name}() takes {len(positional)} arguments, but got {len(args)}")
-    for name, value in keywords.items():
-        if name not in by_keyword:
-            raise Refusal(f"{scope.name}() got an unexpected keyword argument '{name}'")
+    extra = {name: b.keep(value) for name, value in keywords.items() if name not in by_keyword}
+    if spec.kwarg:
+        bound[spec.kwarg.arg] = Record(dict, tuple(extra), tuple(extra.values()))
+    elif extra:
+        raise Refusal(f"{scope.name}() got an unexpected keyword argument '{next(iter(extra))}'")
+    for name in [name for name in keywords if name not in extra]:
         if name in bound:
             raise Refusal(f"{scope.name}() got multiple values for argument '{name}'")
-        bound[name] = value
-    for name in positional + by_keyword:
-        if name not in bound:
-            if (found := default(name)) is None:
-                raise Refusal(f"{scope.name}() is missing its argument '{name}'")
-            bound[name] = found
-    scope.variables = {name: b.keep(value, name) for name, value in bound.items()}
+        bound[name] = keywords[name]
+    enter(b, scope, bound, default)
+
+
+def enter(
+    b: Builder, scope: Scope, given: dict[str, Value], default: Callable[[str], Value | None]
+) -> None:
+    """Makes the parameters the scope's variables. Those not `given` take their defaults."""
+    spec = scope.node.args
+    for parameter in spec.posonlyargs + spec.args + spec.kwonlyargs:
+        if parameter.arg not in given:
+            if (found := default(parameter.arg)) is None:
+                raise Refusal(f"{scope.name}() is missing its argument '{parameter.arg}'")
+            given[parameter.arg] = found
+    scope.variables = {name: b.keep(value, name) for name, value in given.items()}
 
 
 def _inline(t: Translator, scope: Scope) -> Value:
@@ -210,18 +283,21 @@ def _inline(t: Translator, scope: Scope) -> Value:
     if not scope.returns:
         raise PathEnded
     scope.variables = scope.returns[0].variables
+    b.heap = flow.join_heaps(b, scope.returns)
     scope.finished = len(scope.returns) > 1
     return flow.join_values(b, scope.returns, scope.name)
 
 
 def _refuse_recursion(scope: Scope, caller: Position | None) -> None:
-    depth = 0
+    """A function may call itself while that is bound to end, as over nested records."""
+    depth = repeats = 0
     while caller is not None:
-        if caller.scope.node is scope.node and caller.scope.function is scope.function:
-            raise Refusal(
-                f"{scope.name}() calls itself, and a kernel has no call stack",
-                "write the recursion as a loop, with a hal.local array as its stack if need be",
-            )
+        repeats += caller.scope.node is scope.node and caller.scope.function is scope.function
         caller, depth = caller.caller, depth + 1
+    if repeats >= _MAX_REPEATS:
+        raise Refusal(
+            f"{scope.name}() calls itself, and a kernel has no call stack",
+            "write the recursion as a loop, with a hal.local array as its stack if need be",
+        )
     if depth > MAX_CALL_DEPTH:
         raise Refusal(f"calls are nested more than {MAX_CALL_DEPTH} deep")

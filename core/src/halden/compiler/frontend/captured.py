@@ -2,57 +2,149 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
+import attrs
 import numpy as np
 
-from halden.compiler.frontend import fold, operators
+from halden.compiler import dtypes
+from halden.compiler.frontend import fold
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import Scalar, Static, Tuple, Value, literal, unexpected
+from halden.compiler.frontend.values import (
+    Bound,
+    Complex,
+    Record,
+    Refused,
+    Static,
+    Tuple,
+    Value,
+    check_length,
+    is_prelude,
+    kind_of,
+    literal,
+    number,
+    unexpected,
+)
 from halden.compiler.signature import Type
 from halden.compiler.translation import Assumption
 
-_FIXED_MODULES = ("halden", "math", "numpy", "builtins", "operator")
+_FIXED_MODULES = ("halden", "math", "cmath", "numpy", "ml_dtypes", "builtins", "operator")
 _IMMUTABLE = (np.dtype, np.finfo, np.iinfo, str)
-_NAMES = {scalar_type.value for scalar_type in Type}
+#: Set in a type's flags if its attributes cannot be replaced.
+IMMUTABLE_TYPE = 1 << 8
+#: What a lookup gives for an attribute that is not there. None could be its value.
+ABSENT: Any = object()
 
 
 def constant(value: object, name: str = "") -> Value:
     """A Python object as the front end sees it."""
-    if isinstance(value, np.generic) and value.dtype.name in _NAMES:
-        return Scalar(fold.const(value.item(), Type(value.dtype.name)))
+    if isinstance(value, int | float | complex | np.generic) and not isinstance(value, str):
+        return _number(value, name)
+    if isinstance(value, tuple):
+        raw = list(tuple.__iter__(value))
+        check_length(len(raw))
+        items = tuple(constant(item, f"{name}[{n}]") for n, item in enumerate(raw))
+        return Tuple(items, type(value))
+    origin = Static(value, name)
+    if is_frozen(type(value)):
+        names = tuple(each for each in declared_fields(type(value)) if hasattr(value, each))
+        items = tuple(_field(getattr(value, each), f"{name}.{each}") for each in names)
+        return Record(type(value), names, items, origin=origin)
+    return origin
+
+
+def _number(value: Any, name: str) -> Value:
+    cls: type = type(value)
+    if dtypes.overrides_number(cls):
+        return Refused(
+            f"'{name}' is a {cls.__name__}, which changes what its numbers do, and a kernel would "
+            "not; convert it to its base class outside the kernel"
+        )
+    if isinstance(value, np.generic):
+        if not dtypes.is_number(value.dtype):
+            return Static(value, name)
+        kind, plain = kind_of(value.dtype, False), value.item()
+        parts = (plain.real, plain.imag) if kind.is_complex else (plain,)
+        return number(kind, *(fold.const(part, kind.type) for part in parts))
+    if isinstance(value, complex):
+        return Complex(fold.const(value.real, Type.F64), fold.const(value.imag, Type.F64), True)
     if isinstance(value, bool):
         return literal(value)
-    if isinstance(value, int | float):
-        return literal(int(value) if isinstance(value, int) else float(value))
-    if isinstance(value, tuple):
-        operators.check_length(len(value))
-        items = tuple(constant(item, f"{name}[{n}]") for n, item in enumerate(value))
-        return Tuple(items, getattr(type(value), "_fields", ()))
-    return Static(value, name)
+    return literal(int(value) if isinstance(value, int) else float(value))
+
+
+def _field(value: object, name: str) -> Value:
+    """A field that the kernel never reads must not have it refused."""
+    try:
+        return constant(value, name)
+    except Refusal as refusal:
+        return Refused(refusal.message)
+
+
+def is_frozen(cls: type) -> bool:
+    """Whether it is a frozen dataclass or attrs class."""
+    if dataclasses.is_dataclass(cls):
+        return bool(cls.__dataclass_params__.frozen)  # type: ignore[attr-defined]
+    return attrs.has(cls) and getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
+
+
+def declared_fields(cls: Any) -> list[str]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else attrs.fields(cls)
+    return [field.name for field in fields]
 
 
 class Captures:
     """Reads outside state, and records each read so that a launch can tell if it has changed."""
 
     def __init__(self) -> None:
-        self._assumptions: dict[tuple[str, int, str], Assumption] = {}
+        self._assumptions: dict[tuple[bool, int, str], Assumption] = {}
 
     @property
     def assumptions(self) -> tuple[Assumption, ...]:
         return tuple(self._assumptions.values())
 
     def _assume(
-        self, kind: Literal["item", "attribute", "absent"], holder: Any, name: str, value: Any
+        self,
+        kind: Literal["item", "attribute", "absent"],
+        holder: Any,
+        name: str,
+        value: Any,
+        owner: object = None,
     ) -> None:
-        self._assumptions[kind, id(holder), name] = Assumption(kind, holder, name, value)
+        """`owner` tells the holder apart, if that is a view which each read makes anew."""
+        key = kind == "attribute", id(holder if owner is None else owner), name
+        self._assumptions[key] = Assumption(kind, holder, name, value)
 
     def read(self, holder: Any, name: str) -> Any:
         value = getattr(holder, name)
-        self._assume("attribute", holder, name, value)
+        if not is_prelude(holder):
+            self._assume("attribute", holder, name, value)
         return value
+
+    def class_attribute(self, classes: tuple[type, ...], name: str, watch: bool = True) -> Any:
+        """What the first of `classes` to define `name` holds, as it is, or else `ABSENT`."""
+        for cls in classes:
+            value = vars(cls).get(name, ABSENT)
+            if watch and not is_prelude(cls) and not cls.__flags__ & IMMUTABLE_TYPE:
+                self._assume("absent" if value is ABSENT else "item", vars(cls), name, value, cls)
+            if value is not ABSENT:
+                return value
+        return ABSENT
+
+    def partial(self, value: functools.partial[Any], name: str) -> Bound:
+        """Only its keywords can be changed."""
+        code = getattr(value.func, "__code__", None)
+        for key in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ():
+            self._assume("absent", value.keywords, key, None)
+        for key, item in value.keywords.items():
+            self._assume("item", value.keywords, key, item)
+        keywords = {key: constant(item, key) for key, item in value.keywords.items()}
+        args = tuple(constant(item, f"{name}.args[{n}]") for n, item in enumerate(value.args))
+        return Bound(constant(value.func, name), args, keywords)
 
     def variable(self, function: FunctionType, name: str) -> Value:
         """A variable of an enclosing function, a global or a built-in."""
@@ -62,13 +154,16 @@ class Captures:
                 return constant(self.read(cells[name], "cell_contents"), name)
             except ValueError:
                 raise Refusal(f"'{name}' has no value yet in the enclosing function") from None
+        watch = not is_prelude(function)
         if name in function.__globals__:
             value = function.__globals__[name]
-            self._assume("item", function.__globals__, name, value)
+            if watch:
+                self._assume("item", function.__globals__, name, value)
             return constant(value, name)
         builtins = getattr(function, "__builtins__")  # noqa: B009  (It is missing from the stubs.)
         if name in builtins:
-            self._assume("absent", function.__globals__, name, None)
+            if watch:
+                self._assume("absent", function.__globals__, name, None)
             return constant(builtins[name], name)
         hint = f"write math.{name} or np.{name}" if hasattr(math, name) else ""
         raise Refusal(f"name '{name}' is not defined", hint or "define it before the first launch")
@@ -81,11 +176,12 @@ class Captures:
             found = dict(zip(reversed(positional), reversed(defaults), strict=False))
         else:
             found = self.read(function, "__kwdefaults__") or {}
-            if name in found:
+            if name in found and not is_prelude(function):
                 self._assume("item", found, name, found[name])
         return constant(found[name], name) if name in found else None
 
-    def attribute(self, owner: Static, name: str) -> Value:
+    def attribute(self, owner: Static, name: str) -> Value | None:
+        """None if each read computes it anew, so that a launch could not tell if it has changed."""
         holder = owner.value
         path = f"{owner.name or type(holder).__name__}.{name}"
         try:
@@ -93,7 +189,10 @@ class Captures:
         except Exception as error:
             raise Refusal(f"{path} cannot be read: {error}") from None
         if isinstance(holder, _IMMUTABLE) or (
-            isinstance(holder, ModuleType) and holder.__name__ in _FIXED_MODULES
+            isinstance(holder, ModuleType)
+            and (
+                holder.__name__ in _FIXED_MODULES or holder.__name__.startswith("halden.compiler.")
+            )
         ):
             return constant(value, path)
         if hasattr(type(holder), "__dlpack__") and not callable(value):
@@ -103,10 +202,7 @@ class Captures:
         elif isinstance(value, MethodType | BuiltinMethodType):
             self._assume_method(holder, name)
         else:
-            raise Refusal(
-                f"{path} is computed anew at each read, so a kernel cannot capture it",
-                "pass it as an argument, or read it into a variable outside the kernel",
-            )
+            return None
         return constant(value, path)
 
     def _assume_method(self, holder: object, name: str) -> None:

@@ -34,7 +34,7 @@ def _exchange(b: Builder, op: ir.SubgroupOp, value: Value, lane: Value | None = 
         raise unexpected(value, "a number")
     # Lanes may hold different types, and the exchange needs one.
     kinds = [option.kind for option in (value.options if isinstance(value, Either) else (value,))]
-    kind = ScalarType(ufuncs.result_type(kinds), all(kind.weak for kind in kinds))
+    kind = ScalarType(Type(ufuncs.result_type(kinds).name), all(kind.weak for kind in kinds))
     if kind.type is Type.BOOL and op == "add":
         raise Refusal(
             f"hal.subgroup_add was given {describe(value)}",

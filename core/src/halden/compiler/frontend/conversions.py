@@ -5,25 +5,37 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import flow, fold
+from halden.compiler import dtypes, ir
+from halden.compiler.dtypes import DType
+from halden.compiler.frontend import bfloat16, elements, flow, fold, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
+    Bound,
     Closure,
+    Complex,
     Either,
+    Instance,
+    Kind,
+    Number,
     Range,
+    Record,
     Scalar,
     Static,
     Tuple,
     Value,
     describe,
     is_big,
+    kind_of,
+    number,
+    options_of,
     unexpected,
+    weak,
 )
 from halden.compiler.signature import Type
 
-_NAMES = ", ".join(scalar_type.value for scalar_type in Type)
+_NAMES = ", ".join(scalar_type.value for scalar_type in Type) + ", complex64, complex128"
+PYTHON_COMPLEX = kind_of(np.dtype(complex), True)
 
 _EXACT = ir.PRIMITIVE_MATH - {"fma"} | {"fmod", "copysign"}
 _ROUNDED = _EXACT | ir.LIBRARY_MATH - {"nextafter"}
@@ -43,6 +55,30 @@ def cast(b: Builder, value: Scalar, type: Type) -> ir.Expr:
     return fold.cast(expr, type)
 
 
+def convert(b: Builder, value: Number, kind: Kind) -> Number:
+    """`cast` for every kind of number. Only a bool or a complex number is made of a complex one."""
+    if value.kind == kind:
+        return value
+    if kind.is_complex:
+        parts = value.parts if isinstance(value, Complex) else (value, weak(fold.FALSE))
+        return number(kind, *(cast(b, part, kind.type) for part in parts))
+    if isinstance(value, Complex):
+        if kind.type is not Type.BOOL:
+            raise unexpected(value, "a real number")
+        return number(kind, truth(b, value))
+    if kind.is_bfloat16:
+        return number(
+            kind, b.bind(bfloat16.nearest(b.bind(as_float32(b, value.expr) or value.expr)))
+        )
+    return number(kind, cast(b, value, kind.type))
+
+
+def to_python(value: Number) -> Number:
+    """`value.item()`."""
+    kind = kind_of(np.dtype(type(value.kind.dtype.type(0).item())), True)
+    return number(kind, *(fold.cast(expr, kind.type) for expr in value.exprs))
+
+
 def widen(expr: ir.Expr) -> ir.Expr:
     """float16 is computed in float32, and rounded after each operation."""
     return fold.cast(expr, Type.F32) if expr.type is Type.F16 else expr
@@ -50,6 +86,8 @@ def widen(expr: ir.Expr) -> ir.Expr:
 
 def as_float32(b: Builder, expr: ir.Expr) -> ir.Expr | None:
     """A float64 expression as a float32 one, if it is known to have exactly that value."""
+    if expr.type is not Type.F64:
+        return None
     source = b.definition(expr)
     if isinstance(source, ir.Const):
         narrow = fold.cast(source, Type.F32)
@@ -89,6 +127,13 @@ def promote(b: Builder, value: Scalar, type: Type) -> ir.Expr:
     if value.weak and value.type is Type.I64 and type.is_integer:
         return _checked_integer(b, value, type)
     return cast(b, value, type)
+
+
+def operand(b: Builder, value: Scalar, dtype: DType) -> ir.Expr:
+    """Likewise for any real dtype, and then in the type in which that is computed."""
+    if dtypes.is_bfloat16(dtype):
+        return convert(b, value, kind_of(dtype, False)).exprs[0]
+    return widen(promote(b, value, dtypes.PLAIN[dtype]))
 
 
 def _checked_integer(b: Builder, value: Scalar, type: Type) -> ir.Expr:
@@ -139,39 +184,71 @@ def construct(b: Builder, value: Value, type: Type, storing: bool = False) -> ir
     if isinstance(value, Static) and is_big(value):
         return big_constant(value, type)
 
-    def convert(scalar: Scalar) -> ir.Expr:
+    def checked(scalar: Scalar) -> ir.Expr:
         if type.is_integer and (scalar.weak or (storing and type.is_signed)):
             if scalar.type.is_float:
                 return truncate(b, scalar.expr, type)
             return _checked_integer(b, scalar, type)
         return cast(b, scalar, type)
 
-    return flow.as_expr(b, convert, value)
+    if type is Type.BOOL and options_of(value):
+        return truth(b, value)
+    return flow.as_expr(b, checked, flow.towards(value, kind_of(type.dtype, False)))
+
+
+def construct_number(b: Builder, value: Value, kind: Kind, storing: bool = False) -> Number:
+    """`construct` for every kind of number."""
+    if kind.dtype in dtypes.PLAIN:
+        return number(kind, construct(b, value, kind.type, storing))
+    if isinstance(value, Static) and is_big(value):
+        value = weak(big_constant(value, Type.F64))
+    result = flow.on_any_numbers(b, lambda x: convert(b, x, kind), flow.towards(value, kind))
+    assert isinstance(result, Scalar | Complex)
+    return result
 
 
 def truth(b: Builder, value: Value) -> ir.Expr:
+    def nonzero(x: Number) -> Value:
+        parts = [cast(b, Scalar(widen(expr)), Type.BOOL) for expr in x.exprs]
+        return Scalar(parts[0] if len(parts) == 1 else fold.binary("or", *parts))
+
+    value = elements.operand(b, value)
+    for method in ("__bool__", "__len__"):
+        if result := objects.call_special(b, value, method):
+            return truth(b, result)
     match value:
-        case Scalar() | Either():
-            return flow.as_expr(
-                b, lambda scalar: cast(b, Scalar(widen(scalar.expr)), Type.BOOL), value
-            )
+        case Scalar() | Complex() | Either():
+            result = flow.dispatch(b, nonzero, value)
+            assert isinstance(result, Scalar)
+            return result.expr
         case Tuple():
             return fold.const(bool(value.items), Type.BOOL)
+        case Record() if value.cls is dict:
+            return fold.const(bool(value.items), Type.BOOL)
+        case Record() | Instance() if objects.is_object(value):
+            return fold.TRUE
         case Range():
             return fold.compare("gt", value.count, 0)
         case Static(None | str() | int()):
             return fold.const(bool(value.value), Type.BOOL)
         case Static() if callable(value.value):
             return fold.TRUE
-        case Closure():
+        case Closure() | Bound():
             return fold.TRUE
     raise unexpected(value, "a condition")
 
 
-def integer(b: Builder, value: Value, what: str, saturate: bool = False) -> ir.Expr:
-    """`operator.index(value)` as an int64. `saturate` keeps a huge uint64 from turning negative."""
+def integer(
+    b: Builder, value: Value, what: str, saturate: bool = False, checked: bool = False
+) -> ir.Expr:
+    """`operator.index(value)` as an int64.
 
-    def convert(scalar: Scalar) -> ir.Expr:
+    A uint64 past that wraps, unless it is to `saturate`, or to raise because it is `checked`.
+    """
+
+    value = objects.call_special(b, value, "__index__") or value
+
+    def index(scalar: Scalar) -> ir.Expr:
         if not scalar.type.is_integer and not (scalar.weak and scalar.type is Type.BOOL):
             raise Refusal(
                 f"{what} must be an integer, but this is {describe(value)}",
@@ -180,9 +257,11 @@ def integer(b: Builder, value: Value, what: str, saturate: bool = False) -> ir.E
             )
         if scalar.type is Type.U64 and saturate:
             return fold.cast(fold.binary("min", scalar.expr, fold.limits(Type.I64)[1]), Type.I64)
+        if checked:
+            return _checked_integer(b, scalar, Type.I64)
         return fold.cast(scalar.expr, Type.I64)
 
-    return b.bind(flow.as_expr(b, convert, value))
+    return b.bind(flow.as_expr(b, index, value))
 
 
 def constant_integer(b: Builder, value: Value, what: str) -> int:
@@ -190,19 +269,22 @@ def constant_integer(b: Builder, value: Value, what: str) -> int:
     if not isinstance(expr, ir.Const):
         raise Refusal(
             f"{what} must be known when the kernel is compiled",
-            "use a literal, a global, a variable of an enclosing function or hal.group_size()",
+            "use a literal, a global or hal.group_size(), or pass the argument as hal.constant(n)",
         )
     return int(expr.value)
 
 
-def dtype(value: Value) -> Type:
-    """The type that a dtype, a scalar class or a dtype's name stands for."""
+def dtype(value: Value, structured: bool = False) -> DType:
+    """The dtype that a dtype, a scalar class or a dtype's name stands for."""
     if not isinstance(value, Static) or not isinstance(value.value, str | type | np.dtype):
         raise unexpected(value, "a dtype")
     try:
-        found = np.dtype(value.value)
-        if found.isnative:
-            return Type(found.name)
+        found: DType = np.dtype(value.value)
     except (TypeError, ValueError):
-        pass
+        found = np.dtype(object)
+    if found.isnative and not found.hasobject:
+        if found in dtypes.PLAIN:
+            return dtypes.PLAIN[found].dtype
+        if dtypes.is_number(found) or (structured and found.names and found.itemsize):
+            return found
     raise Refusal(f"a kernel has no type {value.value!r}", f"use one of {_NAMES}")

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from halden.compiler import intrinsics, ir, status
-from halden.compiler.frontend import conversions, flow, fold, sequences
+from halden.compiler import dtypes, intrinsics, ir, status
+from halden.compiler.frontend import conversions, elements, flow, fold, sequences
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.library import Handler
@@ -23,7 +23,7 @@ from halden.compiler.frontend.values import (
     unexpected,
     weak,
 )
-from halden.compiler.signature import MAX_RANK
+from halden.compiler.signature import MAX_RANK, Type
 
 #: For all local arrays together. A GPU reserves it for every work item that can be resident.
 MAX_LOCAL_BYTES = 32 << 10
@@ -71,20 +71,23 @@ def _scratch(space: Literal["shared", "local"], limit: int) -> Handler:
         if space == "shared":
             group_size(b, space)
         what = f"the shape of a {space} array"
-        given = shape.items if isinstance(shape, Tuple) else (shape,)
+        given = sequences.items_of(b, shape) if isinstance(shape, Tuple) else (shape,)
         extents = tuple(conversions.constant_integer(b, extent, what) for extent in given)
-        scalar_type = conversions.dtype(dtype)
+        element = conversions.dtype(dtype, structured=True)
+        unit = elements.scratch_type(element)
+        units = element.itemsize // unit.size
         if len(extents) > MAX_RANK or any(extent < 1 for extent in extents):
             raise Refusal(f"{what} is {extents}, but must be at most {MAX_RANK} positive extents")
-        size = math.prod(extents)
-        if size * scalar_type.size > limit:
+        size = math.prod(extents) * units
+        if size * unit.size > limit:
             raise Refusal(
-                f"this {space} array has {size * scalar_type.size:,} bytes; the limit is {limit:,}",
+                f"this {space} array has {size * unit.size:,} bytes; the limit is {limit:,}",
                 "pass a device array as working space",
             )
-        memory = ir.Scratch(b.name(space), scalar_type, size, space)
+        memory = ir.Scratch(b.name(space), unit, size, space)
         axes = tuple(map(fold.index, extents))
-        return Array(f"<{space}>", memory, sequences.ZERO, axes, sequences.dense_strides(b, axes))
+        strides = elements.dense_strides(b, axes, units)
+        return Array(f"<{space}>", memory, sequences.ZERO, axes, strides, element)
 
     return handler
 
@@ -93,6 +96,12 @@ def _barrier(b: Builder, /) -> Value:
     group_size(b, "barrier")
     b.meet(ir.Barrier(), "barrier")
     return NONE
+
+
+def _plain(dtype: dtypes.DType) -> Type:
+    if dtype not in dtypes.PLAIN:
+        raise Refusal(f"a host call neither takes nor gives a {dtype}", "use float32 or float64")
+    return dtypes.PLAIN[dtype]
 
 
 def _hostcall(b: Builder, /, function: Value, *args: Value, returns: Value = NONE) -> Value:
@@ -105,14 +114,14 @@ def _hostcall(b: Builder, /, function: Value, *args: Value, returns: Value = NON
         raise unexpected(function, "a Python function")
     if len(args) > MAX_HOSTCALL_ARGUMENTS:
         raise Refusal(f"a host call takes {MAX_HOSTCALL_ARGUMENTS} arguments, not {len(args)}")
-    scalar_type = None if is_none(returns) else conversions.dtype(returns)
+    scalar_type = None if is_none(returns) else _plain(conversions.dtype(returns))
     number = status.host_function_number(function.value)
 
     def call(*scalars: Scalar) -> Value:
         target = None if scalar_type is None else b.variable(scalar_type, "reply")
-        site = b.site(
-            types=[scalar.kind for scalar in scalars], function=number, result=scalar_type
-        )
+        for scalar in scalars:
+            _plain(scalar.kind.dtype)
+        site = b.site(values=scalars, function=number, result=scalar_type)
         b.emit(ir.HostCall(target, site, tuple(scalar.expr for scalar in scalars)))
         return NONE if target is None else Scalar(target)
 

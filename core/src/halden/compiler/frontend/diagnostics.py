@@ -38,10 +38,8 @@ _UNSUPPORTED: dict[type[ast.AST], tuple[str, str]] = {
     ast.Nonlocal: ("`nonlocal`", "return the new value instead"),
     ast.Import: ("`import`", "import at the top of the file"),
     ast.ImportFrom: ("`import`", "import at the top of the file"),
-    ast.ClassDef: ("classes", "use tuples and functions"),
+    ast.ClassDef: ("`class`", "define the class outside the kernel"),
     ast.Raise: ("such `raise`", "write raise SomeError(message)"),
-    ast.BinOp: ("`@`", "loop over the elements"),
-    ast.AugAssign: ("`@=`", "loop over the elements"),
 }
 
 

@@ -11,19 +11,15 @@ import attrs
 
 from halden.compiler import ir
 from halden.compiler.arguments import Signature
-from halden.compiler.frontend import calls, finishing, float64, fold, sequences, source, uniformity
+from halden.compiler.frontend import calls, finishing, float64, parameters, source, uniformity
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.device_calls import MAX_LOCAL_BYTES
 from halden.compiler.frontend.diagnostics import Refusal, compile_error
 from halden.compiler.frontend.statements import KernelTranslator
-from halden.compiler.frontend.values import FLOATS, Array, Scalar, Scope, Value, weak
+from halden.compiler.frontend.values import Scope
 from halden.compiler.signature import (
-    ArgumentType,
-    ArrayType,
     KernelInfo,
-    Parameter,
-    Type,
 )
 from halden.compiler.translation import Options, Translation
 from halden.errors import CompileError
@@ -49,8 +45,8 @@ def translate(
     b: Builder | None = None
     try:
         scope = Scope.of(source.find(function, function), function)
-        b = Builder(signature, options, Position(scope, scope.node, None))
-        kernel = _kernel(KernelTranslator(b, captures, function))
+        b = Builder(signature, options, captures, Position(scope, scope.node, None))
+        kernel = _kernel(KernelTranslator(b, function))
         return Translation(kernel, captures.assumptions, float64.first_use(b, kernel))
     except Refusal as refusal:
         message, hint = refusal.message, refusal.hint
@@ -65,33 +61,21 @@ def _kernel(t: KernelTranslator) -> ir.Kernel:
     b, signature = t.builder, t.builder.signature
     top = b.position
     spec = top.scope.node.args
-    positional = [arg.arg for arg in spec.posonlyargs + spec.args]
-    keywords = [arg.arg for arg in spec.kwonlyargs]
-    if spec.vararg or spec.kwarg:
-        raise Refusal("a kernel cannot take *args or **keywords", "name each parameter")
-    names = (positional + keywords)[: len(signature.arguments)]
+    formals = [*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg]
+    names = [formal.arg for formal in formals if formal]
     if len(names) < len(signature.arguments):
         raise Refusal(f"it takes {len(names)} arguments, but got {len(signature.arguments)}")
 
-    _word(b, Type.U64, "status")
-    for _ in range(signature.rank):
-        _word(b, Type.I64, "launch")
-    parameters = tuple(map(Parameter, names, signature.arguments))
-    values = [_argument(b, parameter.name, parameter.type) for parameter in parameters]
-    by_keyword = dict(zip(keywords, values[len(positional) :], strict=False))
-    calls.bind(
-        b,
-        top.scope,
-        values[: len(positional)],
-        by_keyword,
-        lambda name: t.captures.default(t.kernel, name),
-    )
+    parameters.declare_launch(b)
+    pairs = zip(names, signature.arguments, strict=False)
+    given = {name: parameters.declare(b, name, kind) for name, kind in pairs}
+    calls.enter(b, top.scope, given, lambda name: b.captures.default(t.kernel, name))
     with contextlib.suppress(PathEnded):
         t.body(top.scope.node)
     b.position = top
 
     name, (location,) = t.kernel.__name__, top.frames()
-    info = KernelInfo(name, parameters, signature.rank, signature.group_size, location)
+    info = KernelInfo(name, tuple(b.parameters), signature.rank, signature.group_size, location)
     info = attrs.evolve(info, fast_math=b.options.fast_math)
     kernel = finishing.finish(b, info)
     local = sum(each.size * each.type.size for each in kernel.scratch if each.space == "local")
@@ -102,24 +86,6 @@ def _kernel(t: KernelTranslator) -> ir.Kernel:
         )
     _require_uniform(b, kernel)
     return kernel
-
-
-def _word(b: Builder, type: Type, hint: str) -> ir.Var:
-    b.words.append(b.variable(type, hint))
-    return b.words[-1]
-
-
-def _argument(b: Builder, name: str, kind: ArgumentType) -> Value:
-    if isinstance(kind, ArrayType):
-        memory = ir.Global(_word(b, Type.U64, name), kind.type)
-        shape = tuple(_word(b, Type.I64, f"{name[:8]}shape") for _ in range(kind.ndim))
-        given = tuple(_word(b, Type.I64, f"{name[:8]}stride") for _ in range(kind.stride_words))
-        strides = given + sequences.dense_strides(b, shape[len(given) :])
-        return Array(name, memory, sequences.ZERO, shape, strides)
-    value = fold.cast(_word(b, kind.type.word, name), kind.type)
-    if kind.weak and kind.type.is_float:
-        return Scalar(value, weak=True, fits=FLOATS)
-    return weak(value) if kind.weak else Scalar(value)
 
 
 def _require_uniform(b: Builder, kernel: ir.Kernel) -> None:

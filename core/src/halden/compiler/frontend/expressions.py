@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from halden.compiler import ir
 from halden.compiler.frontend import (
+    attributes,
     calls,
     conversions,
     flow,
     fold,
-    library,
     messages,
+    objects,
     operators,
     sequences,
 )
@@ -21,22 +22,19 @@ from halden.compiler.frontend.diagnostics import Refusal, unsupported
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
     NONE,
-    Array,
-    Conflict,
-    Either,
-    Method,
     Partial,
+    Record,
     Scalar,
     Scope,
     Slice,
     Static,
     Tuple,
     Value,
-    describe,
-    literal,
+    check_length,
     unexpected,
     weak,
 )
+from halden.compiler.signature import Type
 
 _CONVERSIONS: dict[int, messages.Conversion] = {-1: "", 115: "s", 114: "r", 97: "a"}
 
@@ -49,7 +47,7 @@ def translate(t: Translator, node: ast.expr) -> Value:
         case ast.Name():
             return variable(t, node.id)
         case ast.Attribute():
-            return _attribute(t, t.value(node.value), node.attr)
+            return attributes.attribute(b, t.value(node.value), node.attr)
         case ast.Subscript():
             return sequences.subscript(b, t.value(node.value), t.value(node.slice))
         case ast.Slice():
@@ -57,7 +55,7 @@ def translate(t: Translator, node: ast.expr) -> Value:
             return Slice(*(NONE if end is None else t.value(end) for end in ends))
         case ast.Tuple():
             return Tuple(items(t, node.elts))
-        case ast.BinOp() if type(node.op) in operators.BINARY:
+        case ast.BinOp():
             ufunc = operators.BINARY[type(node.op)]
             return operators.binary(b, ufunc, t.value(node.left), t.value(node.right))
         case ast.UnaryOp(ast.Not()):
@@ -85,7 +83,7 @@ def translate(t: Translator, node: ast.expr) -> Value:
             if not isinstance(spec, Static):
                 raise Refusal("a format specification must be known when the kernel is compiled")
             conversion = _CONVERSIONS[node.conversion]
-            return messages.text(messages.formatted(value, conversion, spec.value))
+            return messages.text(messages.formatted(b, value, conversion, spec.value))
     raise unsupported(node)
 
 
@@ -113,7 +111,7 @@ def items(t: Translator, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:
             found += sequences.items_of(t.builder, t.value(node.value))
         else:
             found.append(t.value(node))
-    operators.check_length(len(found))
+    check_length(len(found))
     return tuple(found)
 
 
@@ -123,7 +121,7 @@ def variable(t: Translator, name: str) -> Value:
     while scope is not None and name not in scope.analysis.local:
         scope = scope.enclosing
     if scope is None:
-        return t.captures.variable(b.scope.function, name)
+        return objects.usable(b.captures.variable(b.scope.function, name), name)
     if scope.finished:
         raise Refusal(
             f"'{name}' belongs to a call of {scope.name}() that returned along several paths",
@@ -138,9 +136,7 @@ def variable(t: Translator, name: str) -> Value:
     if isinstance(value, Partial):
         t.fail_unbound(name, value.bound)
         value = value.value
-    if isinstance(value, Conflict):
-        raise Refusal(f"'{name}' is {describe(value)}", unexpected(value, "").hint)
-    return value
+    return objects.usable(value, name)
 
 
 def _short_circuit(t: Translator, is_and: bool, operands: Sequence[ast.expr]) -> Value:
@@ -179,45 +175,15 @@ def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Valu
         return operators.compare(b, operators.COMPARISONS[type(op)], left, right)
     if isinstance(op, ast.Is | ast.IsNot):
         holds = operators.identical(left, right)
+    elif own := objects.call_special(b, right, "__contains__", left):
+        holds = conversions.truth(b, own)
+    elif isinstance(right, Record) and right.cls is dict:
+        holds = fold.const(messages.constant_string(left) in right.names, Type.BOOL)
     elif isinstance(right, Tuple):
         holds, left = fold.FALSE, b.keep(left)
         for item in right.items:
-            equal = conversions.truth(b, operators.compare(b, "eq", left, item))
+            equal = conversions.truth(b, operators.compare(b, "eq", item, left))
             holds = b.bind(fold.binary("or", holds, equal))
     else:
         raise unexpected(right, "a tuple after `in`")
     return weak(holds if isinstance(op, ast.Is | ast.In) else fold.negation(holds))
-
-
-def _attribute(t: Translator, owner: Value, name: str) -> Value:
-    b = t.builder
-    match owner, name:
-        case Static(), _:
-            return t.captures.attribute(owner, name)
-        case Tuple(), _ if name in owner.fields:
-            return owner.items[owner.fields.index(name)]
-        case Array(), "shape":
-            return Tuple(tuple(map(weak, owner.shape)))
-        case Array(), "size":
-            return weak(sequences.product(owner.shape))
-        case Array(), "ndim":
-            return literal(len(owner.shape))
-        case Array(), "dtype":
-            return Static(owner.memory.type.dtype)
-        case Array(), "itemsize":
-            return literal(owner.memory.type.size)
-        case Array(), "T":
-            shape, strides = owner.shape[::-1], owner.strides[::-1]
-            return Array(f"{owner.name}.T", owner.memory, owner.offset, shape, strides)
-        case Array(), _:
-            raise Refusal(
-                f"an array has no '{name}' in a kernel",
-                "it has shape, size, ndim, dtype, itemsize and T; loop over its elements",
-            )
-        case Scalar(weak=False), "dtype":
-            return Static(owner.type.dtype)
-        case Scalar() | Either(), _ if name in library.METHODS:
-            options = owner.options if isinstance(owner, Either) else (owner,)
-            if name.startswith("bit_") or not all(option.weak for option in options):
-                return Method(b.keep(owner), name)
-    raise Refusal(f"{describe(owner)} has no '{name}' in a kernel")

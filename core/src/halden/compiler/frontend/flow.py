@@ -7,23 +7,34 @@ from collections.abc import Callable, Iterable, Sequence
 import attrs
 
 from halden.compiler import ir
-from halden.compiler.frontend import fold, forms
+from halden.compiler.frontend import elements, fold, forms
 from halden.compiler.frontend.blocks import Block, Branch, is_pure
 from halden.compiler.frontend.builder import Builder, PathEnded
-from halden.compiler.frontend.values import Edge, Either, Scalar, Value, tag_of, unexpected
+from halden.compiler.frontend.values import (
+    Complex,
+    Edge,
+    Either,
+    Heap,
+    Kind,
+    Scalar,
+    Value,
+    options_of,
+    tag_of,
+    unexpected,
+)
 
 Arm = Callable[[], Value]
 
 
 def follow(b: Builder, block: Block, arm: Arm) -> Edge | None:
     """Translates `arm` into `block`, with a copy of the variables. None if it jumps away."""
-    outer, position, variables = b.block, b.position, b.scope.variables
+    outer, position, variables, heap = b.block, b.position, b.scope.variables, b.heap
     b.block, b.scope.variables = block, dict(variables)
     try:
         edge: Edge | None = b.edge(arm())
     except PathEnded:
         edge = None
-    b.block, b.position = outer, position
+    b.block, b.position, b.heap = outer, position, heap
     b.scope.variables = variables
     return edge
 
@@ -38,8 +49,10 @@ def join(
     columns = zip(*(forms.leaves(form, value) for value in found), strict=True)
     exprs = []
     for scalar_type, column in zip(forms.leaf_types(form), columns, strict=True):
-        first = column[0]
-        if first is not None and all(leaf == first for leaf in column):
+        first = next(filter(None, column), None)
+        # A constant also serves the paths on which the leaf is never read.
+        same = (first, None) if isinstance(first, ir.Const) else (first,)
+        if first is not None and all(leaf in same for leaf in column):
             exprs.append(first)
             continue
         variable = b.variable(scalar_type, hint)
@@ -54,6 +67,17 @@ def join_variables(b: Builder, edges: Sequence[Edge], names: Iterable[str]) -> d
         name: join(b, edges, [edge.variables.get(name) for edge in edges], name) for name in names
     }
     return {name: value for name, value in joined.items() if value is not None}
+
+
+def join_heaps(b: Builder, edges: Sequence[Edge]) -> Heap:
+    """Keeps the objects that exist on every path."""
+    heaps = [edge.heap for edge in edges]
+    if all(heap is heaps[0] for heap in heaps):
+        return heaps[0]
+    everywhere = set.intersection(*({owner for owner, _ in heap} for heap in heaps))
+    keys = dict.fromkeys(key for heap in heaps for key in heap if key[0] in everywhere)
+    joined = {key: join(b, edges, [heap.get(key) for heap in heaps], key[1]) for key in keys}
+    return {key: value for key, value in joined.items() if value is not None}
 
 
 def join_values(b: Builder, edges: Sequence[Edge], hint: str = "") -> Value:
@@ -76,8 +100,13 @@ def pick(b: Builder, condition: ir.Expr, first: Value, second: Value) -> Value:
     return forms.build_bound(form, iter(exprs))
 
 
-def branch(b: Builder, condition: ir.Expr, then: Arm, otherwise: Arm) -> Value:
-    """Translates an `if`, as a statement or an expression, and returns the arms' joined value."""
+def branch(
+    b: Builder, condition: ir.Expr, then: Arm, otherwise: Arm, speculate: bool = True
+) -> Value:
+    """Translates an `if`, as a statement or an expression, and returns the arms' joined value.
+
+    Arms that only compute are both computed, unless that is too costly to `speculate` on.
+    """
     if isinstance(condition, ir.Const):
         return then() if condition.value else otherwise()
     scope = b.scope
@@ -90,11 +119,13 @@ def branch(b: Builder, condition: ir.Expr, then: Arm, otherwise: Arm) -> Value:
     if first and second:
         names = {**first.variables, **second.variables}
         same = all(first.variables.get(name) is second.variables.get(name) for name in names)
-        if same and not must_skip and is_pure(blocks):
+        same = same and first.heap is second.heap
+        if same and speculate and not must_skip and is_pure(blocks):
             b.block.items += blocks
             return pick(b, condition, first.value, second.value)
         b.emit(Branch(condition, *blocks))
         scope.variables = join_variables(b, [first, second], names)
+        b.heap = join_heaps(b, [first, second])
         value = join_values(b, [first, second])
         if must_skip:
             skip_if_returned(b)
@@ -113,7 +144,7 @@ def branch(b: Builder, condition: ir.Expr, then: Arm, otherwise: Arm) -> Value:
     else:
         _leave_if(b, condition, blocks[0])
         b.emit(blocks[1])
-    scope.variables = survivor.variables
+    scope.variables, b.heap = survivor.variables, survivor.heap
     return survivor.value
 
 
@@ -143,6 +174,7 @@ def skip_if_returned(b: Builder) -> None:
 def dispatch(b: Builder, operation: Callable[..., Value], *operands: Value) -> Value:
     """`operation(*operands)`, translated once for each type that the operands may have."""
     b.step()
+    operands = tuple(elements.operand(b, operand) for operand in operands)
     either = next((operand for operand in operands if isinstance(operand, Either)), None)
     if either is None:
         return operation(*operands)
@@ -154,13 +186,38 @@ def dispatch(b: Builder, operation: Callable[..., Value], *operands: Value) -> V
         return lambda: dispatch(b, operation, *known)
 
     taken = fold.compare("eq", either.tag, tag_of(option.kind))
-    return branch(b, taken, given(option), given(rest))
+    # The float64 path is there to keep Python's meaning, and is usually the rare one.
+    with b.incidental_float64(either.mixes_widths):
+        return branch(b, taken, given(option), given(rest), speculate=not either.mixes_widths)
+
+
+def towards(value: Value, kind: Kind) -> Value:
+    """A number that is about to be converted to `kind`. That may spare a test of its type."""
+    if isinstance(value, Either) and (rounded := value.rounded) and rounded.kind == kind:
+        return rounded
+    return value
+
+
+def beside(value: Value, other: Value) -> Value:
+    """An operand of arithmetic, in which a Python number takes the type of the `other`."""
+    return towards(value, other.kind) if isinstance(other, Scalar | Complex) else value
 
 
 def on_numbers(b: Builder, operation: Callable[..., Value], *operands: Value) -> Value:
-    """Like `dispatch`, for an operation that takes only scalars."""
+    """Like `dispatch`, for an operation that takes only real numbers."""
+    operands = tuple(elements.operand(b, operand) for operand in operands)
     for operand in operands:
-        if not isinstance(operand, Scalar | Either):
+        for option in options_of(operand):
+            if isinstance(option, Complex):
+                raise unexpected(option, "a real number")
+    return on_any_numbers(b, operation, *operands)
+
+
+def on_any_numbers(b: Builder, operation: Callable[..., Value], *operands: Value) -> Value:
+    """Likewise, if it takes complex numbers too."""
+    operands = tuple(elements.operand(b, operand) for operand in operands)
+    for operand in operands:
+        if not options_of(operand):
             raise unexpected(operand, "a number")
     return dispatch(b, operation, *operands)
 

@@ -92,6 +92,12 @@ def cast(value: ir.Expr, type: Type) -> ir.Expr:
 def bitcast(value: ir.Expr, type: Type) -> ir.Expr:
     if value.type.is_float == type.is_float:
         return cast(value, type)
+    if isinstance(value, ir.Const):
+        result = const(value.type.dtype.type(value.value).view(type.dtype), type)
+        if not math.isnan(result.value):  # A constant keeps no payload.
+            return result
+    elif isinstance(value, ir.Bitcast) and value.value.type is type:
+        return value.value
     return ir.Bitcast(value, type)
 
 
@@ -105,6 +111,9 @@ def unary(op: ir.UnaryOp, value: ir.Expr) -> ir.Expr:
         if op == "not":
             return const(not number if value.type is Type.BOOL else ~number, value.type)
         return const(-number if op == "neg" else abs(number), value.type)
+    if isinstance(value, ir.Const) and op == "clz":
+        bits = value.type.bits
+        return const(bits - (int(value.value) % (1 << bits)).bit_length(), value.type)
     if op == "not" and isinstance(value, ir.Unary) and value.op == "not":
         return value.value
     return ir.Unary(op, value)

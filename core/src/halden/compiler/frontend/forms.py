@@ -3,66 +3,80 @@
 Where paths join, a value becomes its form and a flat list of *leaves*, the expressions that may
 differ between the paths. A number that has different types on different paths keeps them all,
 with a tag, so its meaning stays Python's. There is one exception, which keeps `s = 0.0` from
-dragging float64 into a float32 sum: a Python constant or argument adopts a NumPy float type that
-it meets.
+dragging float64 into a float32 sum: a Python constant adopts a NumPy float type that it meets, if
+that holds it exactly.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import TypeAlias
 
 import attrs
 
 from halden.compiler import ir
-from halden.compiler.frontend import fold, values
+from halden.compiler.frontend import bfloat16, fold, values
 from halden.compiler.frontend.values import (
     Array,
+    Complex,
     Conflict,
     Either,
+    Kind,
     Partial,
     Range,
+    Record,
     Scalar,
+    SomeTuple,
     Static,
     Tuple,
     Value,
     tag_of,
 )
-from halden.compiler.signature import ScalarType, Type
+from halden.compiler.signature import Type
+
+#: A leaf of a number: its type, and whether it is for the real part or the imaginary.
+_Slot: TypeAlias = tuple[Type, int]
 
 
 @attrs.frozen
 class Number:
     #: Each possible type, in tag order, with what `Scalar.fits` says of it on every path.
-    kinds: tuple[tuple[ScalarType, frozenset[Type]], ...]
+    kinds: tuple[tuple[Kind, frozenset[Type]], ...]
 
-    def storage(self, kind: ScalarType) -> Type:
+    def slots(self, kind: Kind) -> list[_Slot]:
         """A Python int shares the leaf of a NumPy integer type that holds it."""
+        if kind.is_complex:
+            return [(kind.type, 0), (kind.type, 1)]
         fits = dict(self.kinds)[kind]
         hosts = (k.type for k, _ in self.kinds if not k.weak and k.type.is_integer)
-        return next((host for host in hosts if host in fits), kind.type)
+        return [(next((host for host in hosts if host in fits), kind.type), 0)]
 
-    def leaf_types(self) -> list[Type]:
-        return list(dict.fromkeys(self.storage(kind) for kind, _ in self.kinds))
+    def all_slots(self) -> list[_Slot]:
+        return list(dict.fromkeys(slot for kind, _ in self.kinds for slot in self.slots(kind)))
 
-    def adopter(self, fits: frozenset[Type]) -> ScalarType | None:
+    def adopter(self, fits: frozenset[Type]) -> Kind | None:
         """The widest NumPy float here that a Python number may turn into."""
-        hosts = [k for k, _ in self.kinds if not k.weak and k.type.is_float and k.type in fits]
+        hosts = [k for k, _ in self.kinds if not k.weak and k.dtype.kind == "f" and k.type in fits]
         return hosts[-1] if hosts else None
 
 
 @attrs.frozen
 class Items:
+    """A tuple, or with `names` a record."""
+
     forms: tuple[Form, ...]
-    fields: tuple[str, ...]
+    cls: type
+    names: tuple[str, ...] | None = None
+    #: For a record that may have other attributes: how to find one on each path.
+    finders: tuple[Callable[[str], Value | None], ...] = attrs.field(default=(), eq=False)
 
 
 @attrs.frozen
 class View:
-    name: str
-    memory: ir.Memory
-    ndim: int
+    #: All that is fixed of it. Its offset, shape and strides are zeros.
+    array: Array
 
 
 @attrs.frozen
@@ -83,7 +97,7 @@ class Fixed:  # noqa: PLW1641
         if isinstance(first, Static) and isinstance(second, Static):
             a, b = first.value, second.value
             return a is b or (type(a) is type(b) and type(a) in (str, int) and a == b)
-        return first is second or (isinstance(first, Conflict) and isinstance(second, Conflict))
+        return first is second or (type(first) is type(second) and type(first) is Conflict)
 
 
 @attrs.frozen
@@ -102,14 +116,16 @@ def form_of(value: Value | None) -> Form:
     match value:
         case None:
             return Maybe(None)
-        case Scalar():
-            return Number(((value.kind, value.fits),))
-        case Either():
-            return Number(tuple((option.kind, option.fits) for option in value.options))
+        case Scalar() | Complex() | Either():
+            return Number(tuple((each.kind, _fits(each)) for each in values.options_of(value)))
         case Tuple():
-            return Items(tuple(map(form_of, value.items)), value.fields)
+            return Items(tuple(map(form_of, value.items)), value.cls)
+        case Record():
+            finders = (value.get,) if value.discover else ()
+            return Items(tuple(map(form_of, value.items)), value.cls, value.names, finders)
         case Array():
-            return View(value.name, value.memory, len(value.shape))
+            axes = (fold.index(0),) * len(value.shape)
+            return View(attrs.evolve(value, offset=fold.index(0), shape=axes, strides=axes))
         case Range():
             return Counting()
         case Partial():
@@ -118,13 +134,20 @@ def form_of(value: Value | None) -> Form:
             return Fixed(value)
 
 
+def _fits(number: values.Number) -> frozenset[Type]:
+    return number.fits if isinstance(number, Scalar) else frozenset()
+
+
 def common(forms: Sequence[Form]) -> Form:
     """The form that can stand for each of `forms`."""
     return _adopt(functools.reduce(_join, forms))
 
 
 def _join(first: Form, second: Form) -> Form:
-    if first == second:
+    if isinstance(first, Items) and isinstance(second, Items):
+        if joined := _join_items(first, second):
+            return joined
+    elif first == second:
         return first
     if isinstance(first, Maybe) or isinstance(second, Maybe):
         a, b = (form.form if isinstance(form, Maybe) else form for form in (first, second))
@@ -134,17 +157,47 @@ def _join(first: Form, second: Form) -> Form:
         for kind, fits in second.kinds:
             kinds[kind] = kinds.get(kind, fits) & fits
         return Number(tuple(sorted(kinds.items(), key=lambda item: tag_of(item[0]).value)))
-    if (
-        isinstance(first, Items)
-        and isinstance(second, Items)
-        and len(first.forms) == len(second.forms)
-    ):
-        fields = first.fields if first.fields == second.fields else ()
-        return Items(tuple(map(_join, first.forms, second.forms)), fields)
     for form in (first, second):
         if isinstance(form, Fixed) and isinstance(form.value, Conflict):
             return form
     return Fixed(Conflict(_describe(first), _describe(second)))
+
+
+def _join_items(first: Items, second: Items) -> Items | None:
+    if first.names is None or second.names is None:
+        alike = first.cls is second.cls
+        if first.names != second.names or len(first.forms) != len(second.forms):
+            return None
+        if not alike and (_changes_tuple(first.cls) or _changes_tuple(second.cls)):
+            return None
+        forms = tuple(map(_join, first.forms, second.forms))
+        return Items(forms, first.cls if alike else SomeTuple)
+    if first.cls is not second.cls or bool(first.finders) != bool(second.finders):
+        return None
+    if not first.finders and first.names != second.names:
+        return None
+    others = dict(zip(second.names, second.forms, strict=True))
+    pairs = zip(first.names, first.forms, strict=True)
+    shared = {name: _join(form, others[name]) for name, form in pairs if name in others}
+    return Items(tuple(shared.values()), first.cls, tuple(shared), first.finders + second.finders)
+
+
+def _changes_tuple(cls: type) -> bool:
+    """Whether it has special methods beyond those of any named tuple."""
+    harmless = ("__new__", "__repr__", "__getnewargs__", "__replace__", "__annotate_func__")
+    return any(
+        name.startswith("__") and name not in harmless and isinstance(method, FunctionType)
+        for base in cls.__mro__
+        for name, method in vars(base).items()
+    )
+
+
+def _discover(form: Items, name: str) -> Value | None:
+    """If every path has the attribute, it was only just found, and translation will start again."""
+    found = [find(name) for find in form.finders]
+    if None in found and any(found):
+        return Conflict(f"a {form.cls.__name__} with '{name}'", "one without")
+    return found[0]
 
 
 def _adopt(form: Form) -> Form:
@@ -152,7 +205,7 @@ def _adopt(form: Form) -> Form:
         case Number():
             return Number(tuple(item for item in form.kinds if not form.adopter(item[1])))
         case Items():
-            return Items(tuple(map(_adopt, form.forms)), form.fields)
+            return attrs.evolve(form, forms=tuple(map(_adopt, form.forms)))
         case Maybe(inner) if inner is not None:
             return Maybe(_adopt(inner))
         case _:
@@ -167,13 +220,13 @@ def _describe(form: Form) -> str:
 def leaf_types(form: Form) -> list[Type]:
     match form:
         case Number():
-            return [Type.I32] * (len(form.kinds) > 1) + form.leaf_types()
+            return [Type.I32] * (len(form.kinds) > 1) + [slot[0] for slot in form.all_slots()]
         case Items():
             return [scalar_type for item in form.forms for scalar_type in leaf_types(item)]
         case View():
-            return [Type.I64] * (1 + 2 * form.ndim)
+            return [Type.I64] * (1 + 2 * len(form.array.shape))
         case Counting():
-            return [Type.I64] * 3
+            return [Type.I64] * 4
         case Maybe(inner) if inner is not None:
             return [Type.BOOL, *leaf_types(inner)]
         case _:
@@ -189,38 +242,53 @@ def leaves(form: Form, value: Value | None) -> Leaves:
             if isinstance(value, Partial):
                 return [value.bound, *leaves(inner, value.value)]
             return [fold.TRUE, *leaves(inner, value)]
-        case Number(), Scalar():
-            return _number_leaves(form, tag_of(value.kind), (value,))
-        case Number(), Either():
-            return _number_leaves(form, value.tag, value.options)
+        case Number(), Scalar() | Complex() | Either():
+            return _number_leaves(form, value)
+        case Items(), Record():
+            pairs = zip(form.forms, map(value.get, form.names or ()), strict=True)
+            return [leaf for inner, item in pairs for leaf in leaves(inner, item)]
         case Items(), Tuple():
             pairs = zip(form.forms, value.items, strict=True)
             return [leaf for inner, item in pairs for leaf in leaves(inner, item)]
         case View(), Array():
             return [value.offset, *value.shape, *value.strides]
         case Counting(), Range():
-            return [value.start, value.step, value.count]
+            return [value.start, value.step, value.count, value.length]
         case _:
             return []
 
 
-def _number_leaves(form: Number, tag: ir.Expr, options: tuple[Scalar, ...]) -> Leaves:
+def _number_leaves(form: Number, value: values.Number | Either) -> Leaves:
     kinds = dict(form.kinds)
-    stored: dict[Type, ir.Expr] = {}
-    new_tag = tag
-    for option in options:
+    host = values.host_of(list(kinds)) if len(kinds) > 1 else None
+    stored: dict[_Slot, ir.Expr] = {}
+    tag = new_tag = value.tag if isinstance(value, Either) else tag_of(value.kind)
+    for option in values.options_of(value):
         taken = fold.compare("eq", tag, tag_of(option.kind))
         kind = option.kind
         if kind not in kinds:
-            adopter = form.adopter(option.fits)
+            adopter = form.adopter(_fits(option))
             assert adopter is not None
             kind = adopter
             new_tag = fold.select(taken, tag_of(kind), new_tag)
-        scalar_type = form.storage(kind)
-        expr = fold.cast(option.expr, scalar_type)
-        stored[scalar_type] = fold.select(taken, expr, stored.get(scalar_type, expr))
+        pairs = zip(form.slots(kind), option.exprs, strict=True)
+        exprs = {slot: fold.cast(expr, slot[0]) for slot, expr in pairs}
+        if host and host != kind:
+            exprs |= zip(form.slots(host), _converted(option, host), strict=True)
+        for slot, expr in exprs.items():
+            stored[slot] = fold.select(taken, expr, stored.get(slot, expr))
+    if isinstance(value, Either) and (rounded := value.rounded) and rounded.kind == host:
+        stored |= zip(form.slots(rounded.kind), rounded.exprs, strict=True)
     result: Leaves = [new_tag] if len(kinds) > 1 else []
-    return result + [stored.get(scalar_type) for scalar_type in form.leaf_types()]
+    return result + [stored.get(slot) for slot in form.all_slots()]
+
+
+def _converted(number: values.Number, host: Kind) -> list[ir.Expr]:
+    """A Python number in the leaves of a NumPy type, which is what `Either.rounded` relies on."""
+    if host.is_bfloat16:
+        return [bfloat16.nearest(number.exprs[0])]
+    exprs = [fold.cast(expr, host.type) for expr in number.exprs]
+    return exprs + [fold.const(0, host.type)] * (1 + host.is_complex - len(exprs))
 
 
 def build(form: Form, exprs: Iterator[ir.Expr]) -> Value | None:
@@ -237,20 +305,27 @@ def build_bound(form: Form, exprs: Iterator[ir.Expr]) -> Value:
     match form:
         case Number():
             tag = next(exprs) if len(form.kinds) > 1 else None
-            stored = {scalar_type: next(exprs) for scalar_type in form.leaf_types()}
-            options = tuple(
-                Scalar(fold.cast(stored[form.storage(kind)], kind.type), kind.weak, fits)
-                for kind, fits in form.kinds
-            )
-            return options[0] if tag is None else Either(tag, options)
+            stored = {slot: next(exprs) for slot in form.all_slots()}
+            options = []
+            for kind, fits in form.kinds:
+                parts = [fold.cast(stored[slot], kind.type) for slot in form.slots(kind)]
+                is_real = kind.weak and not kind.is_complex
+                options.append(
+                    Scalar(parts[0], True, fits) if is_real else values.number(kind, *parts)
+                )
+            return options[0] if tag is None else Either(tag, tuple(options))
         case Items():
-            return Tuple(tuple(build_bound(item, exprs) for item in form.forms), form.fields)
-        case View():
-            offset, *axes = (next(exprs) for _ in range(1 + 2 * form.ndim))
-            shape, strides = tuple(axes[: form.ndim]), tuple(axes[form.ndim :])
-            return Array(form.name, form.memory, offset, shape, strides)
+            items = tuple(build_bound(item, exprs) for item in form.forms)
+            if form.names is None:
+                return Tuple(items, form.cls)
+            discover = functools.partial(_discover, form) if form.finders else None
+            return Record(form.cls, form.names, items, discover)
+        case View(array):
+            offset = next(exprs)
+            shape, strides = (tuple(next(exprs) for _ in array.shape) for _ in range(2))
+            return attrs.evolve(array, offset=offset, shape=shape, strides=strides)
         case Counting():
-            return Range(next(exprs), next(exprs), next(exprs))
+            return Range(next(exprs), next(exprs), next(exprs), next(exprs))
         case _:
             assert isinstance(form, Fixed)
             return form.value

@@ -9,18 +9,34 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import UnionType
 from typing import Any
 
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import conversions, flow, fold, messages, operators, sequences, ufuncs
+from halden.compiler import dtypes, ir
+from halden.compiler.frontend import (
+    conversions,
+    elements,
+    flow,
+    fold,
+    messages,
+    objects,
+    operators,
+    sequences,
+    ufuncs,
+)
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.sequences import ONE, ZERO
 from halden.compiler.frontend.values import (
+    MAX_TUPLE,
     NONE,
+    Array,
+    Either,
     Iterator,
+    Kind,
+    Number,
     Range,
     Scalar,
     Static,
@@ -28,9 +44,13 @@ from halden.compiler.frontend.values import (
     Value,
     is_big,
     is_none,
+    kind_of,
+    number,
+    options_of,
     unexpected,
     weak,
 )
+from halden.compiler.prelude import reductions
 from halden.compiler.signature import Type
 
 Handler = Callable[..., Value]
@@ -40,7 +60,7 @@ _EMPTY = Tuple(())
 # Built-in functions
 
 
-def _to_int(rounding: str = "") -> Handler:
+def _to_int(method: str, rounding: str = "") -> Handler:
     def convert(b: Builder, value: Scalar) -> Value:
         if not value.type.is_float:
             return weak(fold.cast(value.expr, Type.I64))
@@ -50,6 +70,8 @@ def _to_int(rounding: str = "") -> Handler:
         )
 
     def handler(b: Builder, x: Value, /) -> Value:
+        if own := objects.call_special(b, x, method):
+            return own
         return x if is_big(x) else flow.on_numbers(b, functools.partial(convert, b), x)
 
     return handler
@@ -58,10 +80,11 @@ def _to_int(rounding: str = "") -> Handler:
 def _round(b: Builder, /, number: Value, ndigits: Value = NONE) -> Value:
     if not is_none(ndigits):
         raise Refusal("round() takes no digits in a kernel", "write round(x * 100) / 100")
-    return _to_int("rint")(b, number)
+    return _to_int("__round__", "rint")(b, number)
 
 
 def _float(b: Builder, x: Value, /) -> Value:
+    x = objects.call_special(b, x, "__float__") or x
     if isinstance(x, Static) and isinstance(x.value, str):
         try:
             return weak(fold.const(float(x.value), Type.F64))
@@ -70,27 +93,41 @@ def _float(b: Builder, x: Value, /) -> Value:
     return weak(conversions.construct(b, x, Type.F64))
 
 
+def _is_long(value: Value) -> bool:
+    """Whether it is an array or a range whose items take a loop, because they cannot be listed."""
+    if isinstance(value, Array) and value.shape:
+        count = value.shape[0]
+    elif isinstance(value, Range):
+        count = value.count
+    else:
+        return False
+    return not isinstance(count, ir.Const) or count.value > MAX_TUPLE
+
+
 def _extreme(op: ir.BinaryOp) -> Handler:
-    def better(b: Builder, best: Scalar, other: Scalar) -> Value:
-        if best.kind == other.kind and best.type.is_integer:
-            expr = fold.binary(op, best.expr, other.expr)
-            return weak(expr) if best.weak else Scalar(expr)
-        best, other = b.share(best), b.share(other)
-        return flow.pick(
-            b, ufuncs.compare(b, "lt" if op == "min" else "gt", other, best), other, best
-        )
+    def better(b: Builder, best: Value, other: Value) -> Value:
+        match best, other:
+            case Scalar(x), Scalar(y) if best.kind == other.kind and x.type.is_integer:
+                return number(best.kind, fold.binary(op, x, y))
+        best, other = b.keep(best), b.keep(other)
+        wins = operators.compare(b, "lt" if op == "min" else "gt", other, best)
+        return flow.pick(b, conversions.truth(b, wins), other, best)
 
     def handler(b: Builder, first: Value, /, *others: Value) -> Value:
+        if not others and _is_long(first):
+            return b.call(Static(reductions.least if op == "min" else reductions.greatest), [first])
         values = (first, *others) if others else sequences.items_of(b, first)
         if not values:
             raise Refusal(f"{op}() was given an empty sequence")
-        step = functools.partial(better, b)
-        return functools.reduce(lambda x, y: b.keep(flow.on_numbers(b, step, x, y)), values)
+        values = tuple(elements.operand(b, value) for value in values)
+        return functools.reduce(lambda x, y: b.keep(better(b, x, y)), values)
 
     return handler
 
 
 def _sum(b: Builder, iterable: Value, /, start: Value = _PYTHON_ZERO) -> Value:
+    if _is_long(iterable):
+        return b.call(Static(reductions.total), [iterable, start])
     for item in sequences.items_of(b, iterable):
         start = b.keep(operators.binary(b, np.add, start, item))
     return start
@@ -98,6 +135,8 @@ def _sum(b: Builder, iterable: Value, /, start: Value = _PYTHON_ZERO) -> Value:
 
 def _quantifier(op: ir.BinaryOp) -> Handler:
     def handler(b: Builder, iterable: Value, /) -> Value:
+        if _is_long(iterable):
+            return b.call(Static(reductions.every if op == "and" else reductions.some), [iterable])
         result: ir.Expr = fold.const(op == "and", Type.BOOL)
         for item in sequences.items_of(b, iterable):
             result = b.bind(fold.binary(op, result, conversions.truth(b, item)))
@@ -107,32 +146,43 @@ def _quantifier(op: ir.BinaryOp) -> Handler:
 
 
 def _divmod(b: Builder, x: Value, y: Value, /) -> Value:
+    if own := objects.call_special(b, x, "__divmod__", y):
+        return own
+    if objects.is_object(x) or objects.is_object(y):
+        raise unexpected(x if objects.is_object(x) else y, "a number")
     x, y = b.keep(x), b.keep(y)
     return Tuple(tuple(operators.binary(b, op, x, y) for op in (np.floor_divide, np.remainder)))
 
 
 def _len(b: Builder, sized: Value, /) -> Value:
-    if isinstance(sized, Iterator):
+    if own := objects.call_special(b, sized, "__len__"):
+        return weak(conversions.integer(b, own, "a length"))
+    if isinstance(sized, Tuple):
+        return weak(fold.index(len(sized.items)))
+    if isinstance(sized, Iterator) or objects.is_object(sized):
         raise unexpected(sized, "an array, a tuple or a range")
     count = sequences.iterator(b, sized).count
-    return weak(fold.binary("max", count, 0) if isinstance(sized, Range) else count)
+    if not isinstance(sized, Range):
+        return weak(count)
+    if sized.length != count:
+        fits = fold.binary("or", fold.compare("le", count, 0), fold.compare("gt", sized.length, 0))
+        b.check(fits, OverflowError, "the length of this range is past 2**63 - 1")
+    return weak(fold.binary("max", count, 0))
 
 
 def _range(
     b: Builder, first: Value, stop: Value | None = None, step: Value | None = None, /
 ) -> Value:
-    given = (value for value in (first, stop, step) if value is not None)
-    ends = [
-        conversions.integer(b, value, "an argument of range()", saturate=True) for value in given
-    ]
-    if len(ends) == 1:
-        return Range(ZERO, ONE, ends[0])
+    what = "an argument of range()"
+    if stop is None:
+        return sequences.up_to(conversions.integer(b, first, what, saturate=True))
+    ends = [conversions.integer(b, end, what, checked=True) for end in (first, stop, step) if end]
     return sequences.counting(b, ends[0], ends[1], ends[2] if step else ONE)
 
 
 def _enumerate(b: Builder, /, iterable: Value, start: Value = _PYTHON_ZERO) -> Value:
     source = sequences.iterator(b, iterable)
-    first = conversions.integer(b, start, "the start of enumerate()")
+    first = conversions.integer(b, start, "the start of enumerate()", checked=True)
     return Iterator(
         source.count,
         lambda n: Tuple((weak(fold.binary("add", n, first)), source.item(n))),
@@ -155,19 +205,46 @@ def _zip(b: Builder, first: Value, /, *others: Value, strict: Value = NONE) -> V
 
 
 def _reversed(b: Builder, sequence: Value, /) -> Value:
-    if isinstance(sequence, Iterator):
+    if own := objects.call_special(b, sequence, "__reversed__"):
+        return own
+    overrides = (objects.special(b, sequence, f"__{name}__") for name in ("len", "getitem", "iter"))
+    if isinstance(sequence, Iterator) or any(overrides):
         raise unexpected(sequence, "an array, a tuple or a range")
     source = sequences.iterator(b, sequence)
-    last = b.bind(fold.binary("sub", source.count, 1))
+    length = sequence.length if isinstance(sequence, Range) else source.count
+    last = b.bind(fold.binary("sub", length, 1))
     return Iterator(source.count, lambda n: source.item(fold.binary("sub", last, n)), source.mixed)
 
 
-def _type(b: Builder, x: Value, /) -> Value:
-    def of(value: Scalar) -> Value:
-        zero = value.type.dtype.type(0)
-        return Static(type(zero.item() if value.weak else zero))
+def _iter(b: Builder, iterable: Value, /) -> Value:
+    if b.scope.name != "__iter__":
+        raise Refusal("a kernel has iter() only as the result of an __iter__ method")
+    return iterable
 
-    return flow.on_numbers(b, of, x)
+
+def _type(b: Builder, x: Value, /) -> Value:
+    return _by_class(b, x, Static)
+
+
+def _by_class(b: Builder, value: Value, result: Callable[[type], Value]) -> Value:
+    if isinstance(value, Either):
+        return flow.dispatch(b, lambda option: result(objects.class_of(option)), value)
+    return result(objects.class_of(value))
+
+
+def _isinstance(b: Builder, value: Value, classes: Value, /) -> Value:
+    def plain(each: Value) -> Any:
+        if isinstance(each, Tuple):
+            return tuple(map(plain, each.items))
+        if isinstance(each, Static) and isinstance(each.value, type | UnionType):
+            return each.value
+        raise unexpected(each, "a class or a tuple of classes")
+
+    wanted = plain(classes)
+    try:
+        return _by_class(b, value, lambda cls: weak(fold.const(issubclass(cls, wanted), Type.BOOL)))
+    except TypeError as error:
+        raise Refusal(str(error)) from None
 
 
 # The math module converts its arguments to Python floats.
@@ -192,7 +269,7 @@ def _like(ufunc: np.ufunc) -> Handler:
 
 def _classify(ufunc: np.ufunc) -> Handler:
     def handler(b: Builder, x: Value, /) -> Value:
-        return weak(flow.as_expr(b, lambda value: ufuncs.apply(b, ufunc, value).expr, x))
+        return weak(flow.as_expr(b, lambda value: ufuncs.apply(b, ufunc, value).exprs[0], x))
 
     return handler
 
@@ -209,6 +286,8 @@ def _hypot(b: Builder, x: Value, y: Value, /, *others: Value) -> Value:
 
 def _prod(b: Builder, iterable: Value, /) -> Value:
     result: Value = weak(ONE)
+    if _is_long(iterable):
+        return b.call(Static(reductions.product), [iterable])
     for item in sequences.items_of(b, iterable):
         result = b.keep(operators.binary(b, np.multiply, result, item))
     return result
@@ -221,38 +300,52 @@ def _ufunc(ufunc: np.ufunc) -> Handler:
     def handler(b: Builder, /, *args: Value) -> Value:
         if len(args) != ufunc.nin:
             raise Refusal(f"np.{ufunc.__name__} takes {ufunc.nin} argument(s), not {len(args)}")
-        return flow.on_numbers(b, functools.partial(ufuncs.apply, b, ufunc), *args)
+        if len(args) == 2 and ufunc not in ufuncs.LOGICAL:
+            args = flow.beside(*args), flow.beside(*args[::-1])
+        return flow.on_any_numbers(b, functools.partial(ufuncs.apply, b, ufunc), *args)
 
     return handler
 
 
-def _constructor(type: Type) -> Handler:
+def constructor(kind: Kind) -> Handler:
+    """The class of a real NumPy scalar."""
+
     def handler(b: Builder, x: Value = _PYTHON_ZERO, /) -> Value:
-        if type.is_float and isinstance(x, Static):
+        if kind.type.is_float and (isinstance(x, Static) or objects.is_object(x)):
             x = _float(b, x)
-        return Scalar(conversions.construct(b, x, type))
+        return conversions.construct_number(b, x, kind)
 
     return handler
 
 
 def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
+    if not options_of(condition := elements.operand(b, condition)):
+        raise unexpected(condition, "a number")
     chosen = conversions.truth(b, condition)
 
-    def choose(*options: Scalar) -> Value:
-        scalar_type = ufuncs.result_type([option.kind for option in options])
-        return Scalar(
-            fold.select(chosen, *(conversions.promote(b, o, scalar_type) for o in options))
-        )
+    def promote(option: Number, kind: Kind) -> tuple[ir.Expr, ...]:
+        if isinstance(option, Scalar) and kind.dtype in dtypes.PLAIN:
+            return (conversions.promote(b, option, kind.type),)
+        return conversions.convert(b, option, kind).exprs
 
-    return flow.on_numbers(b, choose, x, y)
+    def choose(first: Number, second: Number) -> Value:
+        kind = kind_of(ufuncs.result_type([first.kind, second.kind]), False)
+        pairs = zip(promote(first, kind), promote(second, kind), strict=True)
+        return number(kind, *(fold.select(chosen, *pair) for pair in pairs))
+
+    return flow.on_any_numbers(b, choose, flow.beside(x, y), flow.beside(y, x))
 
 
 def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
     limits = [(ufunc, v) for ufunc, v in ((np.maximum, low), (np.minimum, high)) if not is_none(v)]
 
     def clip(value: Scalar, *bounds: Scalar) -> Value:
-        value = Scalar(value.expr)
-        scalar_type = ufuncs.result_type([value.kind, *(bound.kind for bound in bounds)])
+        value = Scalar(value.expr, narrow=value.narrow)
+        common = ufuncs.result_type([value.kind, *(bound.kind for bound in bounds)])
+        if dtypes.is_bfloat16(common) and len(bounds) == 1:
+            return ufuncs.apply(b, limits[0][0], value, bounds[0])
+        # NumPy has no loop that clips a bfloat16 at both ends, so it gives a float32.
+        scalar_type = dtypes.held_type(common)
         result = conversions.widen(conversions.promote(b, value, scalar_type))
         for (ufunc, _), bound in zip(limits, bounds, strict=True):
             if bound.weak and bound.type is Type.I64 and value.type.is_integer:
@@ -270,63 +363,22 @@ def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
 
 
 def _numpy_round(b: Builder, a: Value, /) -> Value:
-    def nearest(value: Scalar) -> Value:
-        return Scalar(value.expr) if value.type.is_integer else ufuncs.apply(b, np.rint, value)
+    def nearest(value: Number) -> Value:
+        whole = value.kind.type.is_integer
+        return Scalar(value.exprs[0]) if whole else ufuncs.apply(b, np.rint, value)
 
-    return flow.on_numbers(b, nearest, a)
+    return flow.on_any_numbers(b, nearest, a)
 
 
 def _type_info(function: Callable[[Any], object]) -> Handler:
     def handler(b: Builder, dtype: Value, /) -> Value:
         try:
-            return Static(function(conversions.dtype(dtype).dtype))
+            return Static(function(conversions.dtype(dtype)))
         except ValueError as error:
             raise Refusal(str(error)) from None
 
     return handler
 
-
-# Methods of scalars
-
-
-def _view(b: Builder, value: Scalar, /, dtype: Value) -> Value:
-    scalar_type = conversions.dtype(dtype)
-    if scalar_type.size != value.type.size or Type.BOOL in (scalar_type, value.type):
-        raise Refusal(
-            f"{value.type.value} cannot be viewed as {scalar_type.value}", "use the same width"
-        )
-    return Scalar(fold.bitcast(value.expr, scalar_type))
-
-
-def _item(b: Builder, value: Scalar, /) -> Value:
-    scalar_type = (
-        Type.F64 if value.type.is_float else Type.I64 if value.type.is_integer else Type.BOOL
-    )
-    return weak(fold.cast(value.expr, scalar_type))
-
-
-def _bit_count(b: Builder, value: Scalar, /) -> Value:
-    if not value.type.is_integer:
-        raise unexpected(value, "an integer")
-    return weak(fold.cast(ufuncs.OPERATIONS[np.bitwise_count](b, value.expr), Type.I64))
-
-
-def _bit_length(b: Builder, value: Scalar, /) -> Value:
-    if not value.weak or not value.type.is_integer:
-        raise unexpected(value, "a Python int")
-    zeros = fold.unary("clz", fold.unary("abs", value.expr))
-    return weak(fold.binary("sub", fold.index(64), zeros))
-
-
-METHODS: dict[str, Handler] = {
-    "astype": lambda b, value, /, dtype: Scalar(
-        conversions.cast(b, value, conversions.dtype(dtype))
-    ),
-    "view": _view,
-    "item": _item,
-    "bit_count": _bit_count,
-    "bit_length": _bit_length,
-}
 
 _SAME_NAME = (
     *("sqrt", "cbrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "erf", "erfc", "lgamma"),
@@ -335,12 +387,17 @@ _SAME_NAME = (
 )
 _OPERATOR_NAMES = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply,
+    "truediv": np.true_divide, "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power,
     "and_": np.bitwise_and, "or_": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
 
 
 def _operator(ufunc: np.ufunc) -> Handler:
     return lambda b, x, y, /: operators.binary(b, ufunc, x, y)
+
+
+def _comparison(op: ir.CompareOp) -> Handler:
+    return lambda b, x, y, /: operators.compare(b, op, x, y)
 
 
 FUNCTIONS: dict[object, Handler] = {
@@ -351,28 +408,32 @@ FUNCTIONS: dict[object, Handler] = {
     divmod: _divmod,
     enumerate: _enumerate,
     float: _float,
-    int: _to_int(),
+    int: _to_int("__int__"),
+    isinstance: _isinstance,
+    iter: _iter,
     len: _len,
     max: _extreme("max"),
     min: _extreme("min"),
     pow: _operator(np.power),
     print: messages.print_,
     range: _range,
-    repr: lambda b, x, /: messages.text(messages.formatted(x, "r")),
+    repr: lambda b, x, /: messages.text(messages.formatted(b, x, "r")),
     reversed: _reversed,
     round: _round,
-    str: lambda b, x, /: messages.text(messages.formatted(x, "s")),
+    str: lambda b, x, /: messages.text(messages.formatted(b, x, "s")),
     sum: _sum,
     tuple: lambda b, x=_EMPTY, /: Tuple(sequences.items_of(b, x)),
     type: _type,
     zip: _zip,
     **{getattr(operator, name): _operator(ufunc) for name, ufunc in _OPERATOR_NAMES.items()},
+    **{getattr(operator, op): _comparison(op) for op in ufuncs.COMPARISONS.values()},
+    operator.neg: lambda b, x, /: operators.unary(b, np.negative, x),
     **{getattr(math, name): _math(name) for name in _SAME_NAME},
     **{getattr(math, name): _math(name, 2) for name in ("atan2", "copysign", "fmod", "nextafter")},
-    math.ceil: _to_int("ceil"),
+    math.ceil: _to_int("__ceil__", "ceil"),
     math.degrees: _like(np.degrees),
     math.fabs: _like(np.fabs),
-    math.floor: _to_int("floor"),
+    math.floor: _to_int("__floor__", "floor"),
     math.gamma: _math("tgamma"),
     math.hypot: _hypot,
     math.isfinite: _classify(np.isfinite),
@@ -382,12 +443,15 @@ FUNCTIONS: dict[object, Handler] = {
     math.pow: lambda b, x, y, /: weak(ufuncs.OPERATIONS[np.power](b, *_floats(b, [x, y]))),
     math.prod: _prod,
     math.radians: _like(np.radians),
-    math.trunc: _to_int(),
+    math.trunc: _to_int("__trunc__"),
     **{ufunc: _ufunc(ufunc) for ufunc in (*ufuncs.OPERATIONS, *ufuncs.COMPARISONS)},
-    **{scalar_type.dtype.type: _constructor(scalar_type) for scalar_type in Type},
+    **{
+        scalar_type.dtype.type: constructor(kind_of(scalar_type.dtype, False))
+        for scalar_type in Type
+    },
     np.around: _numpy_round,
     np.clip: _clip,
-    np.dtype: lambda b, dtype, /: Static(conversions.dtype(dtype).dtype),
+    np.dtype: lambda b, dtype, /: Static(conversions.dtype(dtype, structured=True)),
     np.finfo: _type_info(np.finfo),
     np.iinfo: _type_info(np.iinfo),
     np.round: _numpy_round,

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import attrs
 
@@ -20,16 +21,18 @@ from halden.compiler.frontend.builder import Builder, PathEnded
 from halden.compiler.frontend.forms import Form
 from halden.compiler.frontend.generators import UnrolledFor
 from halden.compiler.frontend.translator import Translator
-from halden.compiler.frontend.values import NONE, Edge, Iterator, LoopExits, Value
+from halden.compiler.frontend.values import NONE, Edge, Heap, Instance, Iterator, LoopExits, Value
 
 #: Until then each pass starts afresh, so that types which only an earlier guess had drop out.
 #: After it forms only grow, so they must settle.
 _FRESH_PASSES = 6
+#: What a loop may carry: a variable, or an attribute of an object.
+_Key: TypeAlias = str | tuple[Instance, str]
 
 
 @attrs.frozen
 class _Carried:
-    """The variables that hold the leaves of one carried name."""
+    """The variables that hold the leaves of one carried variable or attribute."""
 
     form: Form
     leaves: tuple[ir.Var, ...]
@@ -73,6 +76,7 @@ def for_loop(t: Translator, node: ast.For) -> None:
     completed = _track_completion(b, node, exits.breaks)
     b.emit(Repeat(block, (counter, source.count)))
     b.scope.variables = _at_top(b.scope.variables, names, carried)
+    b.heap = _heap_at_top(b.heap, carried)
     _finish(t, node, returns, completed)
 
 
@@ -118,6 +122,7 @@ def while_loop(t: Translator, node: ast.While) -> None:
         raise PathEnded
     unchanged = _at_top(b.scope.variables, names, {})
     b.scope.variables = unchanged | flow.join_variables(b, edges, sorted(names.after))
+    b.heap = flow.join_heaps(b, edges)
     _finish(t, node, returns, completed)
 
 
@@ -139,10 +144,39 @@ def _finish(t: Translator, node: ast.For | ast.While, returns: int, completed: i
 
 
 def _at_top(
-    before: Mapping[str, Value], names: liveness.LoopNames, carried: Mapping[str, _Carried]
+    before: Mapping[str, Value], names: liveness.LoopNames, carried: Mapping[_Key, _Carried]
 ) -> dict[str, Value]:
     variables = {name: value for name, value in before.items() if name not in names.assigned}
-    return variables | {name: value for name, c in carried.items() if (value := c.value())}
+    return variables | {
+        key: value for key, c in carried.items() if isinstance(key, str) and (value := c.value())
+    }
+
+
+def _heap_at_top(before: Heap, carried: Mapping[_Key, _Carried]) -> Heap:
+    changed = {
+        key: value for key, c in carried.items() if isinstance(key, tuple) and (value := c.value())
+    }
+    return {**before, **changed} if changed else before
+
+
+def _changed_attributes(top: Heap, edges: list[Edge]) -> list[tuple[Instance, str]]:
+    """Those that the body sets, of the objects that are older than the loop."""
+    heaps = [edge.heap for edge in edges if edge.heap is not top]
+    older = {owner for owner, _ in top} if heaps else set()
+    return [
+        key
+        for heap in heaps
+        for key, value in heap.items()
+        if key[0] in older and value is not top.get(key)
+    ]
+
+
+def _held(edge: Edge, key: _Key) -> Value | None:
+    return edge.variables.get(key) if isinstance(key, str) else edge.heap.get(key)
+
+
+def _hint(key: _Key) -> str:
+    return key if isinstance(key, str) else key[1]
 
 
 def _settle(
@@ -151,31 +185,31 @@ def _settle(
     live: liveness.Names,
     body: Callable[[], Value],
     breaks_too: bool,
-) -> tuple[Block, dict[str, _Carried], LoopExits]:
+) -> tuple[Block, dict[_Key, _Carried], LoopExits]:
     """Translates a loop's body, and emits the assignments that enter the loop."""
-    scope, before = b.scope, b.scope.variables
+    scope, before, heap = b.scope, b.scope.variables, b.heap
     returns = len(scope.returns)
-    entry = {name: forms.form_of(before.get(name)) for name in sorted(live)}
-    guess = entry
+    entry: dict[_Key, Form] = {name: forms.form_of(before.get(name)) for name in sorted(live)}
+    guess = dict(entry)
     for passes in itertools.count(1):
         carried = {
-            name: _Carried(
-                form, tuple(b.variable(scalar_type, name) for scalar_type in forms.leaf_types(form))
-            )
-            for name, form in guess.items()
+            key: _Carried(form, tuple(b.variable(t, _hint(key)) for t in forms.leaf_types(form)))
+            for key, form in guess.items()
         }
         block, exits = Block(b.block), LoopExits(live)
         del scope.returns[returns:]
         scope.loops.append(exits)
         scope.variables = _at_top(before, names, carried)
+        top = b.heap = _heap_at_top(heap, carried)
         last = flow.follow(b, block, body)
         scope.loops.pop()
-        scope.variables = before
+        scope.variables, b.heap = before, heap
         edges = exits.continues + ([last] if last else []) + (exits.breaks if breaks_too else [])
-        start = entry if passes < _FRESH_PASSES else guess
+        entry |= {key: forms.form_of(heap.get(key)) for key in _changed_attributes(top, edges)}
+        start = entry if passes < _FRESH_PASSES else entry | guess
         settled = {
-            name: forms.common([form, *(forms.form_of(e.variables.get(name)) for e in edges)])
-            for name, form in start.items()
+            key: forms.common([form, *(forms.form_of(_held(edge, key)) for edge in edges)])
+            for key, form in start.items()
         }
         if settled == guess:
             break
@@ -185,18 +219,18 @@ def _settle(
     return block, carried, exits
 
 
-def _carry(b: Builder, edge: Edge, carried: Mapping[str, _Carried]) -> None:
+def _carry(b: Builder, edge: Edge, carried: Mapping[_Key, _Carried]) -> None:
     """Assigns all leaves at once: one's new value may be another's old one."""
     targets = {leaf for each in carried.values() for leaf in each.leaves}
     assignments = []
-    for name, each in carried.items():
-        exprs = forms.leaves(each.form, edge.variables.get(name))
+    for key, each in carried.items():
+        exprs = forms.leaves(each.form, _held(edge, key))
         for target, leaf in zip(each.leaves, exprs, strict=True):
             expr = leaf or fold.const(0, target.type)
             if expr == target:
                 continue
             if expr in targets or not isinstance(expr, ir.Var | ir.Const):
-                saved = b.variable(target.type, name)
+                saved = b.variable(target.type, _hint(key))
                 edge.tail.items.append(ir.Assign(saved, expr))
                 expr = saved
             assignments.append(ir.Assign(target, expr))

@@ -6,25 +6,31 @@ No text reaches the device. It sends a site's number and values, and the host fo
 from __future__ import annotations
 
 import builtins
+import enum
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from halden.compiler import ir, status
-from halden.compiler.frontend import flow, fold
+from halden.compiler.frontend import elements, flow, fold, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
+    Complex,
     Either,
+    Number,
     Piece,
     Scalar,
+    SomeTuple,
     Static,
     Text,
     Tuple,
     Value,
     is_none,
+    options_of,
     unexpected,
 )
 from halden.compiler.signature import Field
@@ -49,45 +55,77 @@ def text(parts: Iterable[str | Piece]) -> Static | Text:
     return Text(tuple(merged))
 
 
+def constant_string(value: Value) -> str:
+    if isinstance(value, Static) and isinstance(value.value, str):
+        return str.__str__(value.value)
+    raise unexpected(value, "a string that is known when the kernel is compiled")
+
+
+def _parts(string: Value) -> list[str | Piece]:
+    if isinstance(string, Text):
+        return list(string.parts)
+    if isinstance(string, Static) and isinstance(string.value, str):
+        return [constant_string(string)]
+    raise unexpected(string, "a string")
+
+
 def concatenate(*strings: Value) -> Static | Text:
-    for value in strings:
-        if not isinstance(value, Text) and not isinstance(getattr(value, "value", None), str):
-            raise unexpected(value, "a string")
-    return text(part for value in strings for part in formatted(value))
+    return text(part for string in strings for part in _parts(string))
 
 
 def _format(value: object, conversion: Conversion, spec: str) -> str:
+    # Python would make the string first, however long it is.
+    if any(int(digits) > _MAX_PARTS for digits in re.findall(r"\d+", spec)):
+        raise Refusal(f"the width and the precision in {spec!r} may be at most {_MAX_PARTS}")
     try:
         return format(_CONVERSIONS[conversion](value), spec)
     except (TypeError, ValueError, OverflowError) as error:
         raise Refusal(f"this cannot be formatted with {spec!r}: {error}") from None
 
 
-def _python_value(value: Scalar) -> object:
+def _python_value(value: Number) -> object:
     """The number itself if it is a constant, else another of its type."""
-    number = value.type.dtype.type(value.expr.value if isinstance(value.expr, ir.Const) else 0)
+    parts = [expr.value if isinstance(expr, ir.Const) else 0 for expr in value.exprs]
+    number = value.kind.dtype.type(complex(*parts) if isinstance(value, Complex) else parts[0])
     return number.item() if value.weak else number
 
 
-def formatted(value: Value, conversion: Conversion = "", spec: str = "") -> list[str | Piece]:
+def formatted(
+    b: Builder, value: Value, conversion: Conversion = "", spec: str = ""
+) -> list[str | Piece]:
     """What `{value!conversion:spec}` gives in an f-string."""
-    match value:
-        case Scalar(ir.Const()):
+    match value := elements.operand(b, value):
+        case Scalar(ir.Const()) | Complex(ir.Const(), ir.Const()):
             return [_format(_python_value(value), conversion, spec)]
-        case Scalar() | Either():
-            for option in value.options if isinstance(value, Either) else (value,):
+        case Scalar() | Complex() | Either():
+            for option in options_of(value):
                 _format(_python_value(option), conversion, spec)
+                if option.kind.is_bfloat16 and conversion and spec:
+                    raise Refusal("a bfloat16 takes a conversion or a format, but not both")
             return [Piece(value, conversion, spec)]
-        case Static(None | str() | int() | type() | np.dtype()):
+        case Static(None | str() | int() | type() | np.dtype() | enum.Enum()):
             return [_format(value.value, conversion, spec)]
         case Text() if conversion in ("", "s") and not spec:
             return list(value.parts)
-        case Tuple(items, ()) if not spec:
-            parts: list[str | Piece] = ["("]
-            for number, item in enumerate(items):
-                parts += [", " if number else "", *formatted(item, "r")]
-            return [*parts, ",)" if len(items) == 1 else ")"]
-    raise unexpected(value, "a number, a string or a tuple to format")
+    if not conversion and (own := objects.call_special(b, value, "__format__", Static(spec))):
+        return _parts(own)
+    for method in ("__repr__",) if conversion in ("r", "a") else ("__str__", "__repr__"):
+        if (conversion or not spec) and (own := objects.call_special(b, value, method)):
+            parts = formatted(b, concatenate(own), "s", spec)
+            return [_escaped(part) for part in parts] if conversion == "a" else parts
+    if isinstance(value, Tuple) and value.cls is not SomeTuple and not spec:
+        parts = ["("]
+        for number, item in enumerate(value.items):
+            parts += [
+                ", " if number else "",
+                *formatted(b, item, "a" if conversion == "a" else "r"),
+            ]
+        return [*parts, ",)" if len(value.items) == 1 else ")"]
+    raise unexpected(value, "a number, a string, a tuple or a record to format")
+
+
+def _escaped(part: str | Piece) -> str | Piece:
+    return part.encode("ascii", "backslashreplace").decode() if isinstance(part, str) else part
 
 
 def _send(
@@ -97,23 +135,35 @@ def _send(
     statement: Callable[[int, tuple[ir.Expr, ...]], ir.Statement],
     exception: str = "",
 ) -> None:
-    values: list[Value] = []
-    fields: list[str | Field] = []
-    for part in parts:
-        if isinstance(part, str):
-            fields += [part] if part else []
-        else:
-            fields.append(Field(len(values), part.conversion, part.spec))
-            values.append(part.value)
-    if len(values) > limit:
-        raise Refusal(f"this text has {len(values)} run-time values, but the limit is {limit}")
+    pieces = [part for part in parts if isinstance(part, Piece)]
+    count = sum(max(len(each.exprs) for each in options_of(piece.value)) for piece in pieces)
+    if count > limit:
+        raise Refusal(f"this text has {count} run-time values, but the limit is {limit}")
 
-    def send(*scalars: Scalar) -> Value:
-        site = b.site(fields, [scalar.kind for scalar in scalars], exception)
-        b.emit(statement(site, tuple(scalar.expr for scalar in scalars)))
+    def send(*numbers: Number) -> Value:
+        fields: list[str | Field] = []
+        sent: list[Scalar] = []
+        unsent = iter(numbers)
+        for part in filter(None, parts):
+            fields.append(part if isinstance(part, str) else _field(part, next(unsent), sent))
+        b.emit(statement(b.site(fields, sent, exception), tuple(each.expr for each in sent)))
         return NONE
 
-    flow.dispatch(b, send, *values)
+    flow.dispatch(b, send, *(piece.value for piece in pieces))
+
+
+def _field(piece: Piece, number: Number, sent: list[Scalar]) -> Field:
+    """Adds to `sent` the plain numbers from which the host makes the piece."""
+    index = len(sent)
+    if isinstance(number, Complex):
+        sent += number.parts
+        return Field(index, piece.conversion, piece.spec, is_complex=True)
+    if not number.kind.is_bfloat16:
+        sent.append(number)
+        return Field(index, piece.conversion, piece.spec)
+    # `ml_dtypes` formats it as a Python float, and shows six digits for `str` and `repr`.
+    sent.append(Scalar(number.expr, weak=True))
+    return Field(index, "", "g" if piece.conversion else piece.spec)
 
 
 def print_(
@@ -122,10 +172,10 @@ def print_(
     separator = concatenate(Static(" ") if is_none(sep) else sep)
     parts: list[str | Piece] = []
     for number, value in enumerate(values):
-        parts += formatted(separator) if number else []
-        parts += formatted(value, "s")
-    parts += formatted(concatenate(Static("\n") if is_none(end) else end))
-    _send(b, formatted(text(parts)), MAX_PRINTED_VALUES, ir.Print)
+        parts += _parts(separator) if number else []
+        parts += formatted(b, value, "s")
+    parts += _parts(Static("\n") if is_none(end) else end)
+    _send(b, _parts(text(parts)), MAX_PRINTED_VALUES, ir.Print)
     return NONE
 
 
@@ -141,9 +191,9 @@ def fail(b: Builder, exception: type[BaseException], args: Sequence[Value]) -> N
     parts: list[str | Piece] = [name]
     if args:
         parts = [] if builtin is exception else [f"{name}: "]
-        parts += formatted(args[0] if len(args) == 1 else Tuple(tuple(args)), "s")
+        parts += formatted(b, args[0] if len(args) == 1 else Tuple(tuple(args)), "s")
 
     def check(site: int, values: tuple[ir.Expr, ...]) -> ir.Check:
         return ir.Check(fold.FALSE, site, values)
 
-    _send(b, formatted(text(parts)), status.MAX_VALUES, check, builtin.__name__)
+    _send(b, _parts(text(parts)), status.MAX_VALUES, check, builtin.__name__)

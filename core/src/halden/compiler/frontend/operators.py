@@ -11,21 +11,38 @@ import attrs
 import numpy as np
 
 from halden.compiler import ir
-from halden.compiler.frontend import conversions, flow, fold, messages, ufuncs
+from halden.compiler.frontend import (
+    complex_numbers,
+    conversions,
+    elements,
+    flow,
+    fold,
+    messages,
+    objects,
+    ufuncs,
+)
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
+    Array,
+    Complex,
     Conflict,
-    Either,
+    Instance,
+    Number,
+    Record,
+    Refused,
     Scalar,
     Static,
     Text,
     Tuple,
     Value,
+    check_length,
     describe,
     is_big,
     is_none,
+    kind_of,
     literal,
+    options_of,
     unexpected,
     weak,
 )
@@ -36,6 +53,7 @@ BINARY: dict[type[ast.operator], np.ufunc] = {
     ast.FloorDiv: np.floor_divide, ast.Mod: np.remainder, ast.Pow: np.power,
     ast.LShift: np.left_shift, ast.RShift: np.right_shift,
     ast.BitAnd: np.bitwise_and, ast.BitOr: np.bitwise_or, ast.BitXor: np.bitwise_xor,
+    ast.MatMult: np.matmul,
 }  # fmt: skip
 UNARY: dict[type[ast.unaryop], np.ufunc] = {
     ast.USub: np.negative, ast.UAdd: np.positive, ast.Invert: np.invert,
@@ -44,6 +62,7 @@ COMPARISONS: dict[type[ast.cmpop], ir.CompareOp] = {
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
 }  # fmt: skip
 
+#: Python's own function for each operator. Its name is that of the special method.
 _EXACT: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
     np.true_divide: operator.truediv, np.floor_divide: operator.floordiv,
@@ -51,12 +70,15 @@ _EXACT: dict[np.ufunc, Callable[..., Any]] = {
     np.left_shift: operator.lshift, np.right_shift: operator.rshift,
     np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
     np.negative: operator.neg, np.positive: operator.pos, np.invert: operator.invert,
-    np.absolute: abs,
+    np.absolute: abs, np.matmul: operator.matmul,
 }  # fmt: skip
+_REFLECTED: dict[ir.CompareOp, ir.CompareOp] = {
+    "eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le",
+}  # fmt: skip
+_COMPARISON_UFUNCS = {op: ufunc for ufunc, op in ufuncs.COMPARISONS.items()}
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 _SHIFTS = (np.left_shift, np.right_shift)
 _MAX_CONSTANT_BITS = 4096
-MAX_TUPLE = 1024
 
 
 def _python_int(value: Value) -> int | None:
@@ -86,32 +108,97 @@ def _exact(ufunc: np.ufunc, operands: tuple[Value, ...]) -> Value | None:
         return None  # It raises at run time, if a work item gets here.
 
 
-def _beside(value: Value, other: Value, dividing: bool = False) -> Scalar:
-    """An operand as a scalar. An int past 64 bits takes the type of the other operand."""
-    if isinstance(value, Scalar):
+def _beside(value: Value, other: Value, dividing: bool = False) -> Number:
+    """An operand as a number. An int past 64 bits takes the type of the other operand."""
+    if isinstance(value, Scalar | Complex):
         return value
-    if isinstance(value, Static) and is_big(value) and isinstance(other, Scalar):
-        if other.type.is_float or dividing:
+    if isinstance(value, Static) and is_big(value) and isinstance(other, Scalar | Complex):
+        if other.kind.type.is_float or dividing:
             return weak(conversions.big_constant(value, Type.F64))
-        if other.type is Type.U64:
+        if other.kind.type is Type.U64:
             return Scalar(conversions.big_constant(value, Type.U64))
     raise unexpected(value, "a number")
 
 
+def _method_name(ufunc: np.ufunc, prefix: str = "") -> str:
+    return f"__{prefix}{_EXACT[ufunc].__name__.rstrip('_')}__"
+
+
+def _implemented(result: Value | None) -> Value | None:
+    return None if isinstance(result, Static) and result.value is NotImplemented else result
+
+
+def _overloaded(
+    b: Builder, forward: str, reflected: str, left: Value, right: Value
+) -> Value | None:
+    """Python's protocol for an operator of two operands. None if no class takes it on."""
+    if not objects.is_object(left) and not objects.is_object(right):
+        return None
+    left, right = b.keep(left), b.keep(right)
+    if any(not option.weak for option in options_of(left)):
+        left = _from_numpy(b, left, right)
+    is_comparison = forward[2:-2] in _REFLECTED
+    attempts = [(left, forward, right), (right, reflected, left)]
+    if objects.is_object(right) and isinstance(left, Tuple | Record | Instance | Static):
+        first, second = objects.class_of(left), objects.class_of(right)
+        if first is second and not is_comparison:
+            del attempts[1]
+        elif first is not second and issubclass(second, first):
+            inherited = getattr(first, reflected, None) is getattr(second, reflected, None)
+            attempts = attempts if inherited and not is_comparison else attempts[::-1]
+    for receiver, name, other in attempts:
+        if result := _implemented(objects.call_special(b, receiver, name, other)):
+            return result
+        # A tuple's own comparisons take their turn. Its + and * come only after both operands'.
+        tuples = isinstance(receiver, Tuple) and isinstance(other, Tuple)
+        if tuples and is_comparison and not objects.special(b, receiver, name):
+            return None
+    return None
+
+
+def _from_numpy(b: Builder, scalar: Value, other: Value) -> Value:
+    """What an object's reflected operator is given by a NumPy scalar on its left."""
+    cls = objects.class_of(other)
+    if getattr(cls, "__array_ufunc__", ...) is None or hasattr(cls, "__array_priority__"):
+        return scalar
+    if objects.is_sequence(b, other):
+        raise Refusal(
+            f"NumPy would turn {describe(other)} into an array here",
+            "put the NumPy number on the right, or set __array_ufunc__ = None in the class",
+        )
+    return flow.dispatch(b, conversions.to_python, scalar)
+
+
 def unary(b: Builder, ufunc: np.ufunc, operand: Value) -> Value:
-    def on_scalar(value: Scalar) -> Value:
+    def on_number(value: Number) -> Value:
         if not value.weak:
             return ufuncs.apply(b, ufunc, value)
+        if isinstance(value, Complex):
+            return _on_python_complex(b, ufunc, value)
         if value.type.is_float and ufunc is np.invert:
             raise Refusal("~ takes an integer, but this is a Python float")
         expr = value.expr if value.type.is_float else fold.cast(value.expr, Type.I64)
         result = weak(ufuncs.OPERATIONS[ufunc](b, expr))
         return attrs.evolve(result, fits=value.fits) if value.type.is_float else result
 
-    return _exact(ufunc, (operand,)) or flow.on_numbers(b, on_scalar, operand)
+    return (
+        objects.call_special(b, operand, _method_name(ufunc))
+        or _exact(ufunc, (operand,))
+        or flow.on_any_numbers(b, on_number, operand)
+    )
 
 
 def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
+    left, right = elements.operand(b, left), elements.operand(b, right)
+    if result := _overloaded(b, _method_name(ufunc), _method_name(ufunc, "r"), left, right):
+        return result
+    if any(isinstance(value, Record | Instance) for value in (left, right)):
+        raise Refusal(
+            f"this operator does not take {describe(left)} and {describe(right)}",
+            f"give the class the method {_method_name(ufunc)} or {_method_name(ufunc, 'r')}",
+        )
+    if ufunc is np.matmul:
+        raise Refusal("a kernel has no `@` but that of a class", "loop over the elements")
     if isinstance(left, Tuple) or isinstance(right, Tuple):
         return _on_tuples(b, ufunc, left, right)
     if isinstance(left, Text) or (isinstance(left, Static) and isinstance(left.value, str)):
@@ -119,14 +206,40 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
             raise Refusal("strings take only + in a kernel", "use an f-string")
         return messages.concatenate(left, right)
 
-    def on_scalars(x: Value, y: Value) -> Value:
+    def on_numbers(x: Value, y: Value) -> Value:
         dividing = ufunc is np.true_divide
         first, second = _beside(x, y, dividing), _beside(y, x, dividing)
-        if first.weak and second.weak:
+        if not (first.weak and second.weak):
+            return ufuncs.apply(b, ufunc, first, second)
+        if isinstance(first, Scalar) and isinstance(second, Scalar):
             return _on_python_numbers(b, ufunc, first, second)
-        return ufuncs.apply(b, ufunc, first, second)
+        return _on_python_complex(b, ufunc, first, second)
 
-    return _exact(ufunc, (left, right)) or flow.dispatch(b, on_scalars, left, right)
+    left, right = flow.beside(left, right), flow.beside(right, left)
+    return _exact(ufunc, (left, right)) or flow.dispatch(b, on_numbers, left, right)
+
+
+def in_place(b: Builder, ufunc: np.ufunc, target: Value, value: Value) -> Value:
+    """`target += value` and its like. It gives what is then assigned to the target."""
+    value = b.keep(value)
+    if result := _implemented(objects.call_special(b, target, _method_name(ufunc, "i"), value)):
+        return result
+    result = binary(b, ufunc, target, value)
+    if not isinstance(target, Array):
+        return result
+    for option in options_of(result):
+        if not np.can_cast(option.kind.dtype, target.dtype, "same_kind"):
+            raise Refusal(f"NumPy does not put {describe(option)} into {target.dtype} in place")
+    kind = kind_of(target.dtype, False)
+    elements.store(b, target, conversions.construct_number(b, result, kind))
+    return target
+
+
+def _on_python_complex(b: Builder, ufunc: np.ufunc, *operands: Number) -> Number:
+    if ufunc not in complex_numbers.OPERATORS:
+        raise unexpected(next(x for x in operands if isinstance(x, Complex)), "a real number")
+    function = complex_numbers.OPERATORS[ufunc]
+    return complex_numbers.apply(b, function, conversions.PYTHON_COMPLEX, *operands)
 
 
 def _on_python_numbers(b: Builder, ufunc: np.ufunc, left: Scalar, right: Scalar) -> Scalar:
@@ -166,18 +279,16 @@ def _on_tuples(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Tuple:
     return Tuple(items * times)
 
 
-def check_length(length: int) -> None:
-    if length > MAX_TUPLE:
-        raise Refusal(
-            f"a tuple of {length:,} is too long: a kernel takes at most {MAX_TUPLE:,} items",
-            "use an array",
-        )
-
-
 def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
-    numeric = [isinstance(value, Scalar | Either) or is_big(value) for value in (left, right)]
+    left, right = elements.operand(b, left), elements.operand(b, right)
+    numeric = [bool(options_of(value)) or is_big(value) for value in (left, right)]
     if all(numeric):
+        left, right = flow.beside(left, right), flow.beside(right, left)
         return flow.dispatch(b, lambda x, y: _compare_numbers(b, op, x, y), left, right)
+    if result := _overloaded(b, f"__{op}__", f"__{_REFLECTED[op]}__", left, right):
+        return result
+    if op == "ne" and any(_inverts_equality(value) for value in (left, right)):
+        return weak(fold.negation(conversions.truth(b, compare(b, "eq", left, right))))
     if op not in ("eq", "ne"):
         if isinstance(left, Tuple) and isinstance(right, Tuple):
             return _order_tuples(b, op, left, right)
@@ -189,14 +300,23 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
             equal = b.bind(fold.binary("and", equal, same))
     elif isinstance(left, Static) and isinstance(right, Static):
         for value in (left, right):
-            if not isinstance(value.value, str | type | np.dtype | None):
+            by_identity = all("__eq__" not in vars(c) for c in type(value.value).__mro__[:-1])
+            if not by_identity and not isinstance(value.value, str | np.dtype | None):
                 raise unexpected(value, "a number, a string or a dtype")
-        equal = fold.const(left.value == right.value, Type.BOOL)
-    elif is_none(left) or is_none(right):
+        equal = fold.const(fold.COMPARISONS[op](left.value, right.value) == (op == "eq"), Type.BOOL)
+    elif any(is_none(value) or isinstance(value, Instance) for value in (left, right)):
         equal = identical(left, right)
+    elif any(isinstance(value, Record) and objects.is_object(value) for value in (left, right)):
+        records = isinstance(left, Record) and isinstance(right, Record) and left.cls is right.cls
+        equal = identical(left, right) if records else fold.FALSE
     else:
         raise Refusal(f"a kernel cannot compare {describe(left)} with {describe(right)}")
     return weak(equal if op == "eq" else fold.negation(equal))
+
+
+def _inverts_equality(value: Value) -> bool:
+    """Whether its `!=` is that of `object`, which asks `__eq__`."""
+    return objects.is_object(value) and not issubclass(objects.class_of(value), tuple | str)
 
 
 def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Value:
@@ -208,7 +328,11 @@ def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Va
     return result
 
 
-def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Scalar:
+def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Number:
+    if isinstance(left, Complex) or isinstance(right, Complex):
+        pair, ufunc = (_beside(left, right), _beside(right, left)), _COMPARISON_UFUNCS[op]
+        on_complex = _on_python_complex if pair[0].weak and pair[1].weak else ufuncs.apply
+        return on_complex(b, ufunc, *pair)
     is_weak = all(not isinstance(value, Scalar) or value.weak for value in (left, right))
     scalars = [value for value in (left, right) if isinstance(value, Scalar)]
     numbers = [value.value if isinstance(value, Static) else 0 for value in (left, right)]
@@ -220,17 +344,23 @@ def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) ->
         # An int past the other's range is above or below all its values, zero among them.
         result: ir.Expr = fold.const(fold.COMPARISONS[op](*numbers), Type.BOOL)
     else:
-        result = ufuncs.compare(b, op, _beside(left, right), _beside(right, left))
+        first, second = _beside(left, right), _beside(right, left)
+        assert isinstance(first, Scalar)
+        assert isinstance(second, Scalar)
+        result = ufuncs.compare(b, op, first, second)
     return Scalar(result, is_weak)
 
 
 def identical(left: Value, right: Value) -> ir.Expr:
     """`left is right`, where that does not depend on how Python keeps numbers."""
     for value in (left, right):
-        if isinstance(value, Conflict):
+        if isinstance(value, Conflict | Refused):
             raise unexpected(value, "one kind of value")
+    left, right = (getattr(value, "origin", None) or value for value in (left, right))
     if isinstance(left, Static) and isinstance(right, Static):
         return fold.const(left.value is right.value, Type.BOOL)
-    if is_none(left) or is_none(right):
-        return fold.FALSE
+    for first, second in ((left, right), (right, left)):
+        is_unique = isinstance(first, Static) and (is_none(first) or first.value is NotImplemented)
+        if is_unique or isinstance(first, Instance):
+            return fold.const(first is second, Type.BOOL)
     raise Refusal("`is` compares only None, types and functions in a kernel", "use ==")

@@ -5,36 +5,37 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
+import attrs
+import numpy as np
+
 from halden.compiler import ir
-from halden.compiler.frontend import conversions, flow, fold, operators
+from halden.compiler.frontend import conversions, elements, flow, fold, messages, objects
 from halden.compiler.frontend.builder import Builder, PathEnded
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
     Array,
-    Either,
     Iterator,
     Range,
+    Record,
     Scalar,
     Slice,
     Static,
     Tuple,
     Value,
+    check_length,
     describe,
     is_none,
+    options_of,
     unexpected,
     weak,
 )
 from halden.compiler.signature import Type
 
 ZERO, ONE = fold.index(0), fold.index(1)
-
-
-def dense_strides(b: Builder, shape: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
-    strides: list[ir.Expr] = [ONE] if shape else []
-    for extent in reversed(shape[1:]):
-        strides.insert(0, b.bind(fold.binary("mul", strides[0], extent), "stride"))
-    return tuple(strides)
+#: The difference of two numbers below this in size is an int64.
+_MODEST = 1 << 62
+_INT64_MAX = fold.index(fold.limits(Type.I64)[1])
 
 
 def product(extents: Iterable[ir.Expr]) -> ir.Expr:
@@ -63,9 +64,18 @@ def _shown(exprs: Sequence[ir.Expr], as_tuple: bool) -> list[str | Scalar]:
     return ["(", *parts[1:], ",)" if len(exprs) == 1 else ")"]
 
 
-def _axis_keys(array: Array, key: Value) -> list[Value]:
-    keys = list(key.items if isinstance(key, Tuple) else [key])
-    dots = [n for n, item in enumerate(keys) if isinstance(item, Static) and item.value is ...]
+def _is_ellipsis(key: Value) -> bool:
+    return isinstance(key, Static) and key.value is ...
+
+
+def keys_of(b: Builder, key: Value) -> list[Value]:
+    """An array's index, one item for each axis that it names."""
+    keys = items_of(b, key) if isinstance(key, Tuple) else [key]
+    return [elements.operand(b, item) for item in keys]
+
+
+def _axis_keys(array: Array, keys: list[Value]) -> list[Value]:
+    dots = [n for n, item in enumerate(keys) if _is_ellipsis(item)]
     if dots:
         whole: Value = Slice(NONE, NONE, NONE)
         keys[dots[0] : dots[0] + 1] = [whole] * (len(array.shape) - len(keys) + 1)
@@ -75,15 +85,28 @@ def _axis_keys(array: Array, key: Value) -> list[Value]:
             "pass an array of that rank, or reshape it before the launch",
         )
     for item in keys:
-        options = item.options if isinstance(item, Either) else [item]
-        if any(isinstance(option, Scalar) and option.type is Type.BOOL for option in options):
+        if any(option.kind.type is Type.BOOL for option in options_of(item)):
             raise Refusal("NumPy takes a bool index as a mask", "convert it with int()")
     return keys
 
 
+def _field_name(b: Builder, array: Array, key: Value) -> str | None:
+    """The field of a structured array that `key` selects. A record's fields also have numbers."""
+    if isinstance(key, Static) and isinstance(key.value, str):
+        return messages.constant_string(key)
+    if not array.is_void or not options_of(key):
+        return None
+    names, position = array.dtype.names or (), conversions.constant_integer(b, key, "a field")
+    if not -len(names) <= position < len(names):
+        raise Refusal(f"{describe(array)} has {len(names)} fields, and no field {position}")
+    return names[position]
+
+
 def view(b: Builder, array: Array, key: Value) -> Array:
     """The part of `array` that `key` selects, which has no axes if it is one element."""
-    keys = _axis_keys(array, key)
+    if name := _field_name(b, array, key):
+        return elements.field(b, array, name)
+    keys = _axis_keys(array, keys_of(b, key))
     indices = {
         axis: conversions.integer(b, item, "an index", saturate=True)
         for axis, item in enumerate(keys)
@@ -104,15 +127,15 @@ def view(b: Builder, array: Array, key: Value) -> Array:
                 )
             start = _wrap(indices[axis], extent)
         else:
-            span = _span(b, item, extent) if isinstance(item, Slice) else Range(ZERO, ONE, extent)
+            span = _span(b, item, extent) if isinstance(item, Slice) else up_to(extent)
             start = span.start
             shape.append(span.count)
             strides.append(b.bind(fold.binary("mul", stride, span.step)))
         offset = fold.binary("add", offset, fold.binary("mul", start, stride))
     if not shape:
-        return Array(array.name, array.memory, offset, (), ())
+        return array.part(offset)
     name = array.name.removesuffix("[...]") + "[...]"
-    return Array(name, array.memory, b.bind(offset), tuple(shape), tuple(strides))
+    return attrs.evolve(array.part(b.bind(offset), tuple(shape), tuple(strides)), name=name)
 
 
 def _span(b: Builder, key: Slice, extent: ir.Expr) -> Range:
@@ -128,19 +151,47 @@ def _span(b: Builder, key: Slice, extent: ir.Expr) -> Range:
         else:
             index = _wrap(conversions.integer(b, end, "a slice's bound", saturate=True), extent)
             ends.append(b.bind(fold.binary("min", fold.binary("max", index, low), high)))
-    span = counting(b, ends[0], ends[1], fold.index(step))
-    return Range(span.start, span.step, b.bind(fold.binary("max", span.count, 0)))
+    # Both ends lie within the array, and no step past its length finds a second element.
+    step = max(step, -int(_INT64_MAX.value))
+    distance = fold.binary("sub", *(ends[::-1] if step > 0 else ends))
+    count = b.bind(fold.binary("max", _steps(distance, fold.index(abs(step))), 0), "count")
+    return Range(ends[0], fold.index(step), count, count)
+
+
+def up_to(stop: ir.Expr) -> Range:
+    return Range(ZERO, ONE, stop, stop)
+
+
+def _steps(distance: ir.Expr, stride: ir.Expr) -> ir.Expr:
+    """`ceil(distance / stride)`, for a distance above the least integer of its type."""
+    if isinstance(stride, ir.Const) and stride.value == 1:
+        return distance
+    return fold.binary("add", fold.binary("floordiv", fold.binary("sub", distance, 1), stride), 1)
 
 
 def counting(b: Builder, start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> Range:
     """`range(start, stop, step)`."""
     b.check(fold.compare("ne", step, 0), ValueError, "range() arg 3 must not be zero")
     rising = fold.compare("gt", step, 0)
-    count = fold.select(rising, fold.binary("sub", stop, start), fold.binary("sub", start, stop))
-    stride = fold.unary("abs", step)
-    if stride != ONE:
-        count = fold.binary("add", fold.binary("floordiv", fold.binary("sub", count, 1), stride), 1)
-    return Range(start, step, b.bind(count, "count"))
+    low, high = (b.bind(fold.select(rising, *ends)) for ends in ((start, stop), (stop, start)))
+    distance, stride = b.bind(fold.binary("sub", high, low)), b.bind(fold.unary("abs", step))
+    # As unsigned numbers, the distance and the stride are right whatever the ends are.
+    unsigned = _steps(fold.cast(distance, Type.U64), fold.cast(stride, Type.U64))
+    length = b.bind(fold.cast(unsigned, Type.I64))
+    capped = fold.select(fold.compare("lt", length, 0), _INT64_MAX, length)
+    exact = fold.select(fold.compare("lt", low, high), capped, ZERO)
+    # The passes can reason about the plain formula, and drop the other where they prove it idle.
+    ends = (low, high) if isinstance(step, ir.Const) and abs(step.value) < _MODEST else None
+    modest = functools.reduce(
+        functools.partial(fold.binary, "and"), map(_is_modest, ends or (low, high, step))
+    )
+    count = fold.select(modest, _steps(distance, stride), exact)
+    return Range(start, step, b.bind(count, "count"), length)
+
+
+def _is_modest(value: ir.Expr) -> ir.Expr:
+    above, below = fold.compare("gt", value, -_MODEST), fold.compare("lt", value, _MODEST)
+    return fold.binary("and", above, below)
 
 
 def element(b: Builder, array: Value, key: Value) -> Array:
@@ -156,22 +207,25 @@ def element(b: Builder, array: Value, key: Value) -> Array:
     return place
 
 
-def load(b: Builder, place: Array) -> Value:
-    if place.shape:
+def read(b: Builder, array: Array, key: Value, place: Array) -> Value:
+    """`array[key]`, which is at `place`. With an ellipsis, even one element is a view."""
+    keys = key.items if isinstance(key, Tuple) else (key,)
+    is_field = isinstance(key, Static) and isinstance(key.value, str)
+    if not array.is_void and (is_field or any(map(_is_ellipsis, keys))):
         return place
-    target = b.variable(place.memory.type, place.name)
-    b.emit(ir.Load(target, place.memory, place.offset))
-    return Scalar(target)
-
-
-def store(b: Builder, place: Array, value: Value) -> None:
-    converted = conversions.construct(b, value, place.memory.type, storing=True)
-    b.emit(ir.Store(place.memory, place.offset, converted))
+    return elements.element(b, place)
 
 
 def subscript(b: Builder, container: Value, key: Value) -> Value:
     if isinstance(container, Array):
-        return load(b, view(b, container, key))
+        return read(b, container, key, view(b, container, key))
+    if own := objects.call_special(b, container, "__getitem__", key):
+        return own
+    if isinstance(container, Record) and container.cls in (dict, np.void):
+        name = messages.constant_string(key)
+        if (item := container.get(name)) is None:
+            raise Refusal(f"there is no {name!r} among {list(container.names)}")
+        return objects.usable(item, name)
     if not isinstance(container, Tuple):
         raise unexpected(container, "an array or a tuple")
     if isinstance(key, Slice):
@@ -203,7 +257,15 @@ def _tuple_item(b: Builder, container: Tuple, index: ir.Expr) -> Value:
     return result
 
 
+def row(b: Builder, array: Array, position: ir.Expr) -> Array:
+    """`array[position]`, for a position that is known to lie inside."""
+    offset = fold.binary("add", array.offset, fold.binary("mul", position, array.strides[0]))
+    return array.part(b.bind(offset), array.shape[1:], array.strides[1:])
+
+
 def iterator(b: Builder, value: Value) -> Iterator:
+    if own := objects.call_special(b, value, "__iter__"):
+        return iterator(b, own)
     match value:
         case Iterator():
             return value
@@ -213,13 +275,21 @@ def iterator(b: Builder, value: Value) -> Iterator:
             )
         case Tuple(items):
             return Iterator(fold.index(len(items)), lambda n: _tuple_item(b, value, n), mixed=True)
-        case Array(name, memory, offset, shape, strides) if shape:
+        case Record() if value.cls is dict:
+            return iterator(b, Tuple(tuple(map(Static, value.names))))
+        case Record() if value.cls is np.void:
+            return iterator(b, Tuple(value.items))
+        case Array(is_void=True):
+            places = [elements.field(b, value, name) for name in value.dtype.names or ()]
 
-            def row(n: ir.Expr) -> Value:
-                start = b.bind(fold.binary("add", offset, fold.binary("mul", n, strides[0])))
-                return load(b, Array(name, memory, start, shape[1:], strides[1:]))
+            def field(n: ir.Expr) -> Value:
+                if isinstance(n, ir.Const):
+                    return elements.element(b, places[int(n.value)])
+                return _tuple_item(b, Tuple(tuple(elements.element(b, p) for p in places)), n)
 
-            return Iterator(shape[0], row)
+            return Iterator(fold.index(len(places)), field, mixed=True)
+        case Array() if value.shape:
+            return Iterator(value.shape[0], lambda n: elements.element(b, row(b, value, n)))
     raise unexpected(value, "a range, a tuple or an array to iterate over")
 
 
@@ -228,7 +298,7 @@ def constant_length(source: Iterator) -> int:
         raise Refusal(
             "the number of items here must be known when the kernel is compiled", "use a `for` loop"
         )
-    operators.check_length(int(source.count.value))
+    check_length(int(source.count.value))
     return int(source.count.value)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 
@@ -12,17 +13,18 @@ import attrs
 from halden.compiler import ir
 from halden.compiler.frontend import (
     assignment,
+    attributes,
     calls,
     expressions,
     flow,
     fold,
     loops,
     messages,
+    objects,
     operators,
     sequences,
 )
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
-from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.diagnostics import Refusal, unsupported
 from halden.compiler.frontend.source import Definition, Source
 from halden.compiler.frontend.values import (
@@ -45,12 +47,11 @@ _TREE_LEVELS = 6
 class KernelTranslator:
     """Implements `translator.Translator`, which describes the public methods."""
 
-    def __init__(self, builder: Builder, captures: Captures, kernel: FunctionType) -> None:
+    def __init__(self, builder: Builder, kernel: FunctionType) -> None:
         self.builder = builder
-        self.captures = captures
         self.kernel = kernel
         self.sources: dict[FunctionType, Source] = {kernel: builder.scope.source}
-        builder.call = lambda callee, args: calls.apply(self, callee, args, {}, describe(callee))
+        builder.call = functools.partial(calls.apply, self)
 
     @contextlib.contextmanager
     def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
@@ -108,14 +109,14 @@ class KernelTranslator:
             case ast.Expr():
                 self.value(node.value)
             case ast.Assign():
-                kept = any(isinstance(target, ast.Name) for target in node.targets)
+                kept = any(isinstance(target, ast.Name | ast.Attribute) for target in node.targets)
                 value = self.value(node.value) if kept else self.sequence(node.value)
                 for target in node.targets:
                     self.assign(target, value)
             case ast.AnnAssign():
                 if node.value:
                     self.assign(node.target, self.value(node.value))
-            case ast.AugAssign() if type(node.op) in operators.BINARY:
+            case ast.AugAssign():
                 self._update(node)
             case ast.If():
                 self.if_else(self.condition(node.test), node.body, node.orelse)
@@ -154,10 +155,8 @@ class KernelTranslator:
                 case ast.Tuple() | ast.List():
                     self._unpack(target.elts, value)
                 case _:
-                    raise Refusal(
-                        "a kernel assigns only to variables and to elements of arrays",
-                        "write results to an array argument",
-                    )
+                    assert isinstance(target, ast.Attribute)
+                    objects.set_attribute(b, self.value(target.value), target.attr, value)
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> None:
         if any(isinstance(target, ast.Starred) for target in targets):
@@ -170,14 +169,29 @@ class KernelTranslator:
 
     def _update(self, node: ast.AugAssign) -> None:
         b, ufunc, target = self.builder, operators.BINARY[type(node.op)], node.target
-        if not isinstance(target, ast.Subscript):
-            old = self.value(target)
-            self.assign(target, operators.binary(b, ufunc, old, self.value(node.value)))
-            return
-        with self.at(target):
-            place = sequences.element(b, self.value(target.value), self.value(target.slice))
-        old = sequences.load(b, place)
-        sequences.store(b, place, operators.binary(b, ufunc, old, self.value(node.value)))
+
+        def updated(old: Value) -> Value:
+            return operators.in_place(b, ufunc, old, self.value(node.value))
+
+        if isinstance(target, ast.Name):
+            self.assign(target, updated(self.value(target)))
+        elif isinstance(target, ast.Attribute):
+            with self.at(target):
+                owner = self.value(target.value)
+                old = b.keep(attributes.attribute(b, owner, target.attr))
+            objects.set_attribute(b, owner, target.attr, updated(old))
+        else:
+            with self.at(target):
+                owner, key = self.value(target.value), b.keep(self.value(target.slice))
+                place = sequences.element(b, owner, key) if isinstance(owner, Array) else None
+                if isinstance(owner, Array) and place:
+                    old = sequences.read(b, owner, key, place)
+                else:
+                    old = sequences.subscript(b, owner, key)
+            if place is None:
+                assignment.assign(b, owner, key, updated(old))
+            elif (new := updated(old)) is not old:
+                assignment.store(b, place, new)
 
     def _return(self, value: Value) -> None:
         b, scope = self.builder, self.builder.scope

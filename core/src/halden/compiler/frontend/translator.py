@@ -12,14 +12,12 @@ from typing import Protocol
 
 from halden.compiler import ir
 from halden.compiler.frontend.builder import Builder
-from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.source import Definition, Source
 from halden.compiler.frontend.values import Value
 
 
 class Translator(Protocol):
     builder: Builder
-    captures: Captures
     kernel: FunctionType
     #: The source of each function that has been inlined so far, and of the kernel.
     sources: dict[FunctionType, Source]
@@ -49,7 +47,7 @@ class Translator(Protocol):
         """Translates both arms of a branch, and joins them."""
 
     def assign(self, target: ast.expr, value: Value) -> None:
-        """Assigns to a name, to elements of an array, or to a tuple of targets."""
+        """Assigns to a name, to an item, to an attribute, or to a tuple of targets."""
 
     def fail_unbound(self, name: str, bound: ir.Expr) -> None:
         """Raises `UnboundLocalError` in the work item unless `bound` holds."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import conversions, fold
+from halden.compiler import dtypes, ir
+from halden.compiler.dtypes import DType
+from halden.compiler.frontend import complex_numbers, conversions, fold
 from halden.compiler.frontend.blocks import Block, Branch, Repeat
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import Scalar, describe_kind
-from halden.compiler.signature import ScalarType, Type
+from halden.compiler.frontend.values import Kind, Number, Scalar, describe_kind, kind_of
+from halden.compiler.signature import Type
 
 #: Takes the builder and operands of one type, never float16.
 Operation = Callable[..., ir.Expr]
@@ -23,57 +25,71 @@ COMPARISONS: dict[np.ufunc, ir.CompareOp] = {
     np.equal: "eq", np.not_equal: "ne", np.less: "lt",
     np.less_equal: "le", np.greater: "gt", np.greater_equal: "ge",
 }  # fmt: skip
-_LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
+LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
 
 
-def apply(b: Builder, ufunc: np.ufunc, *operands: Scalar) -> Scalar:
+def apply(b: Builder, ufunc: np.ufunc, *operands: Number) -> Number:
     """`ufunc(*operands)`."""
-    if ufunc in COMPARISONS:
-        return Scalar(compare(b, COMPARISONS[ufunc], *operands))
-    if ufunc in _LOGICAL:
+    reals = [value for value in operands if isinstance(value, Scalar)]
+    if ufunc in COMPARISONS and len(reals) == 2:
+        return Scalar(compare(b, COMPARISONS[ufunc], *reals))
+    if ufunc in LOGICAL:
         return Scalar(OPERATIONS[ufunc](b, *(conversions.truth(b, value) for value in operands)))
     *inputs, output = resolve(ufunc, tuple(value.kind for value in operands))
-    if ufunc is np.nextafter and output is Type.F16:
-        raise Refusal("np.nextafter takes float32 or float64 in a kernel, not float16")
-    exprs = [
-        conversions.widen(conversions.promote(b, value, scalar_type))
-        for value, scalar_type in zip(operands, inputs, strict=True)
-    ]
-    result = Scalar(fold.cast(OPERATIONS[ufunc](b, *exprs), output))
+    if len(reals) < len(operands):
+        kind = kind_of(inputs[0], False)
+        result = complex_numbers.apply(b, complex_numbers.UFUNCS[ufunc], kind, *operands)
+    elif ufunc is np.nextafter and output.itemsize == 2:
+        raise Refusal(f"np.nextafter takes float32 or float64 in a kernel, not {output}")
+    else:
+        exprs = [conversions.operand(b, *pair) for pair in zip(reals, inputs, strict=True)]
+        result = _rounded(b, OPERATIONS[ufunc](b, *exprs), output)
     b.note_float64(result)
     return result
 
 
+def _rounded(b: Builder, expr: ir.Expr, dtype: DType) -> Number:
+    if dtypes.is_bfloat16(dtype):
+        return conversions.convert(b, Scalar(expr), kind_of(dtype, False))
+    return Scalar(fold.cast(expr, dtypes.PLAIN[dtype]))
+
+
 @functools.cache
-def resolve(ufunc: np.ufunc, kinds: tuple[ScalarType, ...]) -> tuple[Type, ...]:
+def resolve(ufunc: np.ufunc, kinds: tuple[Kind, ...]) -> tuple[DType, ...]:
     """The types of the operands, and then of the result, in the loop that NumPy would run."""
-    python = {} if all(kind.weak for kind in kinds) else {Type.I64: int, Type.F64: float}
-    dtypes = [python.get(k.type, k.type.dtype) if k.weak else k.type.dtype for k in kinds]
+    beside_numpy = not all(kind.weak for kind in kinds)
+    given = [
+        type(kind.zero) if beside_numpy and kind.weak and kind.type is not Type.BOOL else kind.dtype
+        for kind in kinds
+    ]
+    with contextlib.suppress(TypeError, ValueError):
+        found = ufunc.resolve_dtypes((*given, None))
+        if all(map(dtypes.is_number, found)):
+            return found
+    hint = "convert the operands to one integer type first"
+    if all(kind.type is Type.BOOL for kind in kinds):
+        hint = "convert with int(), or use ^, ~ and not"
+    elif any(kind.is_complex for kind in kinds):
+        hint = "take its .real, its .imag or its abs()"
+    operands = " and ".join(map(describe_kind, kinds))
+    raise Refusal(f"NumPy has no {ufunc.__name__} for {operands}", hint)
+
+
+def result_type(kinds: Sequence[Kind]) -> DType:
     try:
-        return tuple(Type(dtype.name) for dtype in ufunc.resolve_dtypes((*dtypes, None)))
-    except (TypeError, ValueError):
-        bools = all(kind.type is Type.BOOL for kind in kinds)
-        raise Refusal(
-            f"NumPy has no {ufunc.__name__} for {' and '.join(map(describe_kind, kinds))}",
-            "convert with int(), or use ^, ~ and not"
-            if bools
-            else "convert the operands to one integer type first",
-        ) from None
-
-
-def result_type(kinds: Sequence[ScalarType]) -> Type:
-    samples = (k.type.dtype.type(0).item() if k.weak else k.type.dtype for k in kinds)
-    return Type(np.result_type(*samples).name)
+        found: DType = np.result_type(*(kind.zero if kind.weak else kind.dtype for kind in kinds))
+    except TypeError:
+        operands = " and ".join(map(describe_kind, kinds))
+        raise Refusal(f"NumPy has no common type for {operands}") from None
+    return found
 
 
 def compare(b: Builder, op: ir.CompareOp, left: Scalar, right: Scalar) -> ir.Expr:
     """Integers compare by value, whatever their types."""
     if left.type.is_float or right.type.is_float:
-        scalar_type = result_type([left.kind, right.kind])
-        x, y = (
-            conversions.widen(conversions.promote(b, value, scalar_type)) for value in (left, right)
-        )
-        if scalar_type is Type.F64:
+        common = resolve(np.less, (left.kind, right.kind))[0]
+        x, y = (conversions.operand(b, value, common) for value in (left, right))
+        if x.type is Type.F64:
             narrow_x, narrow_y = conversions.as_float32(b, x), conversions.as_float32(b, y)
             x, y = (narrow_x, narrow_y) if narrow_x and narrow_y else (x, y)
         return fold.compare(op, x, y)
@@ -294,6 +310,7 @@ OPERATIONS: dict[np.ufunc, Operation] = {
     np.logical_not: lambda b, x: fold.negation(x),
     np.negative: lambda b, x: fold.unary("neg", x),
     np.positive: lambda b, x: x,
+    np.conjugate: lambda b, x: x,
     np.absolute: _absolute,
     np.fabs: _absolute,
     np.sign: _sign,

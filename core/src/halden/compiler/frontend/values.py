@@ -5,44 +5,108 @@ The two are defined together because a closure is a value that holds a scope.
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, Literal, TypeAlias
 
 import attrs
+import numpy as np
 
-from halden.compiler import ir
+from halden.compiler import dtypes, ir
+from halden.compiler.dtypes import DType
 from halden.compiler.frontend import fold
 from halden.compiler.frontend.blocks import Block
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.liveness import Names, Variables, variables
 from halden.compiler.frontend.source import Definition, Source
-from halden.compiler.signature import ScalarType, Type
+from halden.compiler.signature import Type
 
 INTEGERS = frozenset(scalar_type for scalar_type in Type if scalar_type.is_integer)
 FLOATS = frozenset(scalar_type for scalar_type in Type if scalar_type.is_float)
+MAX_TUPLE = 1024
+
+
+@attrs.frozen(cache_hash=True)
+class Kind:
+    """The type of a number: Python's bool, int, float or complex if `weak`, and else NumPy's."""
+
+    dtype: DType
+    weak: bool = False
+    #: That of the expression which holds the number, or each part of it.
+    type: Type = attrs.field(init=False, eq=False)
+
+    @type.default
+    def _held_type(self) -> Type:
+        return dtypes.held_type(self.dtype)
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def is_bfloat16(self) -> bool:
+        return dtypes.is_bfloat16(self.dtype)
+
+    @property
+    def zero(self) -> Any:
+        """A Python object of this kind."""
+        zero = self.dtype.type(0)
+        return zero.item() if self.weak else zero
+
+
+kind_of: Callable[[DType, bool], Kind] = functools.cache(Kind)
 
 
 @attrs.frozen
 class Scalar:
-    """A number of one type: a Python bool, int or float if `weak`, else a NumPy scalar."""
+    """A real number of one type: a Python bool, int or float if `weak`, else a NumPy scalar."""
 
     expr: ir.Expr
     weak: bool = False
-    #: For a weak number: the integer types known to hold it, and the float types that it may
-    #: adopt where it meets one at a join. Only constants and arguments adopt a float type.
+    #: For a weak number: the types known to hold it exactly. Only a constant fits a float type.
     fits: frozenset[Type] = frozenset()
     #: Made of literals and captured constants alone, so that integer arithmetic is exact.
     literal: bool = False
+    #: For a bfloat16, its dtype. `expr` is then a float32 with exactly that value.
+    narrow: DType | None = None
 
     @property
     def type(self) -> Type:
         return self.expr.type
 
     @property
-    def kind(self) -> ScalarType:
-        return ScalarType(self.type, self.weak)
+    def kind(self) -> Kind:
+        return kind_of(self.type.dtype if self.narrow is None else self.narrow, self.weak)
+
+    @property
+    def exprs(self) -> tuple[ir.Expr, ...]:
+        return (self.expr,)
+
+
+@attrs.frozen
+class Complex:
+    """Python's `complex` if `weak`, and else NumPy's. Both parts are float32, or both float64."""
+
+    real: ir.Expr
+    imag: ir.Expr
+    weak: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(np.dtype(f"c{2 * self.real.type.size}"), self.weak)
+
+    @property
+    def exprs(self) -> tuple[ir.Expr, ...]:
+        return self.real, self.imag
+
+    @property
+    def parts(self) -> tuple[Scalar, Scalar]:
+        kind = kind_of(self.real.type.dtype, self.weak)
+        return real(kind, self.real), real(kind, self.imag)
+
+
+Number: TypeAlias = Scalar | Complex
 
 
 @attrs.frozen
@@ -50,34 +114,90 @@ class Either:
     """A number whose type depends on the path taken: the option whose `tag_of` is `tag`."""
 
     tag: ir.Expr
-    options: tuple[Scalar, ...]
+    options: tuple[Number, ...]
+
+    @property
+    def rounded(self) -> Number | None:
+        """The option that on every path has the value, converted to its type; see `host_of`."""
+        host = host_of([option.kind for option in self.options])
+        return next((option for option in self.options if option.kind == host), None)
+
+    @property
+    def mixes_widths(self) -> bool:
+        """Whether it is held in float64 on one path, and in a narrower float on another."""
+        types = {option.kind.type for option in self.options}
+        return Type.F64 in types and not types.isdisjoint((Type.F16, Type.F32))
 
 
 @attrs.frozen
 class Tuple:
     items: tuple[Value, ...]
-    #: The field names of a captured named tuple.
-    fields: tuple[str, ...] = ()
+    #: A named tuple or another subclass may override what tuples do.
+    cls: type = tuple
+
+
+class SomeTuple(tuple[Any, ...]):
+    """Stands for the class of a tuple that has different ones on different paths."""
+
+    __slots__ = ()
+
+
+@attrs.frozen
+class Record:
+    """An object that never changes: a frozen dataclass, an argument, or `**keywords`."""
+
+    cls: type
+    names: tuple[str, ...]
+    items: tuple[Value, ...]
+    #: Finds an attribute of an argument that is not among `names`; see `RecordType.discover`.
+    discover: Callable[[str], Value | None] | None = attrs.field(default=None, eq=False)
+    #: The Python object, if it was captured.
+    origin: Static | None = None
+
+    def get(self, name: str) -> Value | None:
+        if name in self.names:
+            return self.items[self.names.index(name)]
+        return self.discover(name) if self.discover else None
+
+
+@attrs.frozen(eq=False)
+class Instance:
+    """An object that the kernel made and may change. Its attributes are in the builder's heap."""
+
+    cls: type
 
 
 @attrs.frozen
 class Array:
-    """A view of an argument or of a scratch array. The offset and strides count elements."""
+    """A view of an argument or of a scratch array, whose elements are of `dtype`.
+
+    The offset and strides count the elements of `memory`, of which one of ours may take several.
+    """
 
     name: str
     memory: ir.Memory
     offset: ir.Expr
     shape: tuple[ir.Expr, ...]
     strides: tuple[ir.Expr, ...]
+    dtype: DType
+    #: An element of a structured array, which in NumPy is a view too: an `np.void`.
+    is_void: bool = False
+
+    def part(
+        self, offset: ir.Expr, shape: tuple[ir.Expr, ...] = (), strides: tuple[ir.Expr, ...] = ()
+    ) -> Array:
+        return Array(self.name, self.memory, offset, shape, strides, self.dtype)
 
 
 @attrs.frozen
 class Range:
-    """`count` is negative or zero for an empty range."""
+    """`count` is negative or zero for an empty range, and stops at the greatest int64."""
 
     start: ir.Expr
     step: ir.Expr
     count: ir.Expr
+    #: The whole count of a range that is not empty, modulo 2**64.
+    length: ir.Expr
 
 
 @attrs.frozen(eq=False)
@@ -101,7 +221,7 @@ class Slice:
 class Piece:
     """A run-time number in a text."""
 
-    value: Scalar | Either
+    value: Number | Either
     conversion: Literal["", "r", "s", "a"] = ""
     spec: str = ""
 
@@ -132,8 +252,26 @@ class Closure:
 
 @attrs.frozen
 class Method:
+    """A method of a number, a record of an array, or `**keywords`."""
+
     receiver: Value
     name: str
+
+
+@attrs.frozen(eq=False)
+class Bound:
+    """A bound method or a `functools.partial`."""
+
+    function: Value
+    args: tuple[Value, ...]
+    keywords: Mapping[str, Value] = attrs.field(factory=dict)
+
+
+@attrs.frozen
+class Refused:
+    """Part of an argument or of a captured object that a kernel cannot use, and the reason."""
+
+    message: str
 
 
 @attrs.frozen
@@ -153,17 +291,16 @@ class Conflict:
 
 
 Value: TypeAlias = (
-    Scalar | Either | Tuple | Array | Range | Iterator | Slice | Text
-    | Static | Closure | Method | Partial | Conflict
+    Scalar | Complex | Either | Tuple | Record | Instance | Array | Range | Iterator | Slice
+    | Text | Static | Closure | Method | Bound | Partial | Conflict | Refused
 )  # fmt: skip
+#: The attributes of the objects that a kernel has made. It is replaced, and never changed.
+Heap: TypeAlias = Mapping[tuple[Instance, str], Value]
 
 NONE = Static(None)
 #: What a scratch array is called until it is assigned to a variable.
 UNNAMED = ("<shared>", "<local>")
-_TAGS = {
-    kind: ir.Const(number, Type.I32)
-    for number, kind in enumerate(ScalarType(t, weak) for weak in (True, False) for t in Type)
-}
+_ORDER = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "V2", "f4", "f8", "c8", "c16"]
 
 
 @attrs.frozen(eq=False)
@@ -172,6 +309,7 @@ class Edge:
 
     tail: Block
     variables: dict[str, Value]
+    heap: Heap
     value: Value = NONE
 
 
@@ -204,14 +342,62 @@ class Scope:
     #: It has returned along several paths, so its variables have no one value.
     finished: bool = False
 
+    @property
+    def in_prelude(self) -> bool:
+        return is_prelude(self.function)
+
     @classmethod
     def of(cls, source: Source, function: FunctionType) -> Scope:
         node = source.node
         return cls(function.__code__.co_name, node, source, function, variables(node), {})
 
 
-def tag_of(kind: ScalarType) -> ir.Const:
-    return _TAGS[kind]
+def is_prelude(definition: object) -> bool:
+    """Whether a function or a class is part of the language, so that it never changes."""
+    return str(getattr(definition, "__module__", "")).startswith("halden.compiler.prelude.")
+
+
+@functools.cache
+def tag_of(kind: Kind) -> ir.Const:
+    """Python's numbers come first, and narrow types before wide ones."""
+    place = _ORDER.index(f"{kind.dtype.kind}{kind.dtype.itemsize}")
+    return ir.Const(place + len(_ORDER) * (not kind.weak), Type.I32)
+
+
+def host_of(kinds: list[Kind]) -> Kind | None:
+    """Of Python numbers and one inexact NumPy type, that type, to which they all convert."""
+    hosts = [kind for kind in kinds if not kind.weak]
+    if len(hosts) != 1 or not hosts[0].type.is_float:
+        return None
+    return hosts[0] if hosts[0].is_complex or not any(k.is_complex for k in kinds) else None
+
+
+def number(kind: Kind, *exprs: ir.Expr) -> Number:
+    """The number that these expressions hold."""
+    if kind.is_complex:
+        return Complex(exprs[0], exprs[1], kind.weak)
+    return real(kind, exprs[0])
+
+
+def real(kind: Kind, expr: ir.Expr) -> Scalar:
+    if kind.weak:
+        return weak(expr)
+    return Scalar(expr, narrow=kind.dtype if kind.is_bfloat16 else None)
+
+
+def options_of(value: Value) -> tuple[Number, ...]:
+    """The numbers that `value` may be. There are none if it is no number."""
+    if isinstance(value, Either):
+        return value.options
+    return (value,) if isinstance(value, Scalar | Complex) else ()
+
+
+def check_length(length: int) -> None:
+    if length > MAX_TUPLE:
+        raise Refusal(
+            f"a tuple of {length:,} is too long: a kernel takes at most {MAX_TUPLE:,} items",
+            "use an array",
+        )
 
 
 def weak(expr: ir.Expr) -> Scalar:
@@ -226,12 +412,8 @@ def weak(expr: ir.Expr) -> Scalar:
         elif isinstance(expr, ir.Cast) and fold.holds(Type.I64, expr.value.type):
             fits |= {t for t in INTEGERS if fold.holds(t, expr.value.type)}
     elif expr.type is Type.F64 and isinstance(expr, ir.Const):
-        fits |= {t for t in FLOATS if _magnitude(fold.const(expr.value, t)) == _magnitude(expr)}
+        fits |= {t for t in FLOATS if fold.const(expr.value, t) == ir.Const(expr.value, t)}
     return Scalar(expr, True, frozenset(fits))
-
-
-def _magnitude(number: ir.Const) -> tuple[bool, bool]:
-    return number.value == 0, math.isinf(number.value)
 
 
 def literal(value: bool | int | float) -> Scalar | Static:
@@ -257,12 +439,20 @@ def is_none(value: Value) -> bool:
 def describe(value: Value) -> str:
     """A noun phrase for an error message."""
     match value:
-        case Scalar():
+        case Scalar() | Complex():
             return describe_kind(value.kind)
         case Either():
             return " or ".join(describe(option) for option in value.options)
-        case Tuple():
+        case Tuple() if value.cls in (tuple, SomeTuple):
             return f"a tuple of {len(value.items)}"
+        case Tuple() | Record():
+            return f"a {value.cls.__name__}"
+        case Instance():
+            return f"a mutable {value.cls.__name__}"
+        case Closure() | Bound() | Method():
+            return "a function"
+        case Array(is_void=True):
+            return f"a record of '{value.name}'"
         case Array():
             return f"the {len(value.shape)}-d array '{value.name}'"
         case Static(None):
@@ -284,19 +474,29 @@ def describe(value: Value) -> str:
             return f"a {type(value).__name__.lower()}"
 
 
-def describe_kind(kind: ScalarType) -> str:
+def describe_kind(kind: Kind) -> str:
     if kind.weak:
-        return "a Python " + {Type.BOOL: "bool", Type.I64: "int", Type.F64: "float"}[kind.type]
-    return f"an np.{kind.type.value}"
+        return f"a Python {type(kind.zero).__name__}"
+    return "a bfloat16" if kind.is_bfloat16 else f"an np.{kind.dtype.name}"
 
 
 def unexpected(value: Value, wanted: str) -> Refusal:
     """The refusal for `value` where `wanted` is needed, with the cure that fits it."""
     message = f"expected {wanted}, but this is {describe(value)}"
-    if isinstance(value, Array) and not value.shape:
-        return Refusal(message, f"its one element is {value.name}[()]")
+    if isinstance(value, Refused):
+        return Refusal(value.message)
+    if isinstance(value, Complex):
+        return Refusal(message, "take its .real, its .imag or its abs()")
+    if isinstance(value, Array) and value.dtype.names and not value.shape:
+        return Refusal(message, f"take one of its fields, as in [{value.dtype.names[0]!r}]")
     if isinstance(value, Array):
         return Refusal(message, "a kernel works on single elements; index every axis")
+    if isinstance(value, Conflict) and "a mutable" in value.first + value.second:
+        return Refusal(
+            message,
+            "which mutable object a variable holds cannot depend on the path taken; change its "
+            "attributes instead, or make its class a named tuple or a frozen dataclass",
+        )
     if isinstance(value, Conflict):
         return Refusal(
             message,
@@ -308,7 +508,7 @@ def unexpected(value: Value, wanted: str) -> Refusal:
             message,
             "Python ints are int64 in a kernel; make the other operand an np.uint64 or a float",
         )
-    if isinstance(value, Static) and _is_mutable_data(value.value):
+    if isinstance(value, Static) and is_mutable_data(value.value):
         return Refusal(
             f"{describe(value)} is mutable, so a kernel cannot capture it",
             "pass an array as an argument, or capture a tuple of numbers",
@@ -316,6 +516,6 @@ def unexpected(value: Value, wanted: str) -> Refusal:
     return Refusal(message)
 
 
-def _is_mutable_data(value: object) -> bool:
+def is_mutable_data(value: object) -> bool:
     kind = type(value)
     return kind is set or any(hasattr(kind, name) for name in ("__setitem__", "numpy"))

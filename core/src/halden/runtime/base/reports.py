@@ -54,6 +54,10 @@ def _read_value(kind: ScalarType, word: int) -> Any:
 def _render(site: Site, values: Sequence[Any]) -> str:
     def field(part: Field) -> str:
         value = values[part.index]
+        if part.is_complex:
+            whole = complex(value, values[part.index + 1])
+            is_numpy = isinstance(value, np.generic)
+            value = np.result_type(value, 1j).type(whole) if is_numpy else whole
         if part.conversion:
             return format(_CONVERSIONS[part.conversion](value), part.spec)
         try:

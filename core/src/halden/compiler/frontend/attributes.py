@@ -1,0 +1,157 @@
+"""Reading attributes, and the methods of numbers, of an array's records and of `**keywords`."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from halden.compiler import dtypes
+from halden.compiler.frontend import (
+    assignment,
+    bfloat16,
+    complex_numbers,
+    conversions,
+    elements,
+    flow,
+    fold,
+    messages,
+    objects,
+    sequences,
+    ufuncs,
+)
+from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.diagnostics import Refusal
+from halden.compiler.frontend.library import Handler
+from halden.compiler.frontend.values import (
+    NONE,
+    Array,
+    Instance,
+    Method,
+    Number,
+    Record,
+    Refused,
+    Scalar,
+    Static,
+    Tuple,
+    Value,
+    describe,
+    kind_of,
+    literal,
+    number,
+    options_of,
+    unexpected,
+    weak,
+)
+from halden.compiler.signature import Type
+
+_PARTS = ("real", "imag")
+_OF_PYTHON_NUMBERS = ("bit_count", "bit_length", "conjugate")
+
+
+def attribute(b: Builder, owner: Value, name: str) -> Value:
+    if isinstance(owner, Static | Tuple | Record | Instance):
+        return objects.attribute(b, owner, name)
+    if isinstance(owner, Array):
+        return _of_array(b, owner, name)
+    if isinstance(owner, Refused):
+        raise Refusal(owner.message)
+    if options := options_of(owner):
+        is_numpy = not any(option.weak for option in options)
+        if name in _PARTS:
+            return flow.dispatch(b, lambda x: complex_numbers.parts(x)[_PARTS.index(name)], owner)
+        if name == "dtype" and is_numpy and len(options) == 1:
+            return Static(options[0].kind.dtype)
+        if name in _OF_PYTHON_NUMBERS or (name in _OF_NUMBERS and not all(o.weak for o in options)):
+            return Method(b.keep(owner), name)
+    raise Refusal(f"{describe(owner)} has no '{name}' in a kernel")
+
+
+def _of_array(b: Builder, array: Array, name: str) -> Value:
+    match name:
+        case "shape":
+            return Tuple(tuple(map(weak, array.shape)))
+        case "size":
+            return weak(sequences.product(array.shape))
+        case "ndim":
+            return literal(len(array.shape))
+        case "dtype":
+            return Static(array.dtype)
+        case "itemsize":
+            return literal(array.dtype.itemsize)
+        case "T":
+            shape, strides = array.shape[::-1], array.strides[::-1]
+            return attrs.evolve(array, name=f"{array.name}.T", shape=shape, strides=strides)
+        case "real" | "imag" if array.dtype.kind == "c":
+            part = dtypes.stored_type(array.dtype)
+            view = elements.reinterpret(b, array, part.dtype, part.size * _PARTS.index(name))
+            return attrs.evolve(view, name=f"{array.name}.{name}")
+        case "real":
+            return array
+        case "copy" if array.is_void:
+            return Method(array, name)
+        case "item" | "astype" if not array.shape and not array.dtype.names:
+            return Method(elements.load(b, array), name)
+    raise Refusal(
+        f"an array has no '{name}' in a kernel",
+        "it has shape, size, ndim, dtype, itemsize, T, real and imag; loop over its elements",
+    )
+
+
+def _view(b: Builder, value: Number, /, dtype: Value) -> Value:
+    old, new = value.kind, kind_of(conversions.dtype(dtype), False)
+    if (
+        new.dtype.itemsize != old.dtype.itemsize
+        or Type.BOOL in (old.type, new.type)
+        or old.is_complex
+        or new.is_complex
+    ):
+        raise Refusal(f"{old.dtype} cannot be viewed as {new.dtype}", "use the same width")
+    bits = bfloat16.to_bits(value.exprs[0]) if old.is_bfloat16 else value.exprs[0]
+    bits = fold.bitcast(bits, dtypes.stored_type(new.dtype))
+    return number(new, bfloat16.from_bits(bits) if new.is_bfloat16 else bits)
+
+
+def _astype(b: Builder, value: Number, /, dtype: Value) -> Value:
+    return conversions.convert(b, value, kind_of(conversions.dtype(dtype), False))
+
+
+def _bit_count(b: Builder, value: Number, /) -> Value:
+    if not isinstance(value, Scalar) or not value.type.is_integer:
+        raise unexpected(value, "an integer")
+    return weak(fold.cast(ufuncs.OPERATIONS[np.bitwise_count](b, value.expr), Type.I64))
+
+
+def _bit_length(b: Builder, value: Number, /) -> Value:
+    if not isinstance(value, Scalar) or not value.weak or not value.type.is_integer:
+        raise unexpected(value, "a Python int")
+    zeros = fold.unary("clz", fold.unary("abs", value.expr))
+    return weak(fold.binary("sub", fold.index(64), zeros))
+
+
+def _get(b: Builder, keywords: Record, key: Value, default: Value = NONE, /) -> Value:
+    return keywords.get(messages.constant_string(key)) or default
+
+
+def _items(b: Builder, keywords: Record, /) -> Value:
+    pairs = zip(keywords.names, keywords.items, strict=True)
+    return Tuple(tuple(Tuple((Static(name), item)) for name, item in pairs))
+
+
+_OF_NUMBERS: dict[str, Handler] = {
+    "astype": _astype,
+    "view": _view,
+    "item": lambda b, value, /: conversions.to_python(value),
+    "bit_count": _bit_count,
+    "bit_length": _bit_length,
+    "conj": lambda b, value, /: complex_numbers.conjugate(value),
+    "conjugate": lambda b, value, /: complex_numbers.conjugate(value),
+}
+#: Each takes the builder, the receiver and the call's arguments.
+METHODS: dict[str, Handler] = {
+    **_OF_NUMBERS,
+    "copy": assignment.copy_of,
+    "get": _get,
+    "items": _items,
+    "keys": lambda b, keywords, /: Tuple(tuple(map(Static, keywords.names))),
+    "values": lambda b, keywords, /: Tuple(keywords.items),
+}
