@@ -32,7 +32,7 @@ def entries(text, column=0):
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
     plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return str(inspect.Signature(plain)).replace("'", '"')
+    return re.sub(r"<class 'numpy(.*?)'>", r"np\1", str(inspect.Signature(plain))).replace("'", '"')
 
 
 def members(kind):

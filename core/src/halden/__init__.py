@@ -37,6 +37,7 @@ from halden.compiler.intrinsics import (
     subgroup_shuffle,
     subgroup_size,
 )
+from halden.compiler.prelude.random import Random
 from halden.errors import (
     CompileError,
     DeadlockError,
@@ -106,6 +107,7 @@ __all__ = [
     "MigrationStats",
     "OutOfMemoryError",
     "Queue",
+    "Random",
     "Semaphore",
     "Timer",
     "Trace",
