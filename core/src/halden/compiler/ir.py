@@ -235,10 +235,11 @@ class Global:
     """Device memory, seen as an array. Any two may overlap, even if their types differ.
 
     - `address`: a uint64 variable that holds the address, in bytes, of the element at offset 0. It
-      is aligned for the type, and may lie anywhere in an allocation. It is a word of the launch, or
-      for system memory it may have been loaded from memory.
-    - `type`: that of the elements, which follow each other with no padding. A bool takes one byte:
-      any byte but zero loads as true, and true is stored as 1.
+      is aligned for the type, and may lie anywhere in an allocation. It is any variable: a word of
+      the launch, or one that the kernel has computed or loaded, which may differ between items.
+    - `type`: that of the elements, which follow each other with no padding. One address may be used
+      with several types. A bool takes one byte: any byte but zero loads as true, and true is stored
+      as 1.
     - `system`: whether it is mapped memory through which the kernel reports to the host. Only
       lowering makes such memory, and its atomics are on uint32. Every load and store must really
       happen, as if volatile. Its atomics acquire and release, where all others are relaxed. They
@@ -273,9 +274,43 @@ Memory: TypeAlias = Global | Scratch
 # Statements
 
 
+@attrs.frozen(kw_only=True)
+class Effects:
+    """What a kind of statement does, apart from setting its target and running its blocks.
+
+    Each class of statement has one as its attribute `effects`, which is not a field. A pass that
+    asks it, and not for the class, is right about every kind of statement.
+
+    - `reads`, `writes`: it may read, and may write, an element of its `memory`.
+    - `synchronizes`: others' writes to any memory may have become visible after it.
+    - `collective`: all items of a group reach it together.
+    - `varies`: its target may differ between items that give it equal operands, even if no memory
+      is written meanwhile.
+    - `reports`: it may tell the host about its `site`.
+    - `jumps`: the statement after it may not be the next to run.
+    - `removable`: it does nothing that can be seen but through its target and its blocks.
+    """
+
+    reads: bool = False
+    writes: bool = False
+    synchronizes: bool = False
+    collective: bool = False
+    varies: bool = False
+    reports: bool = False
+    jumps: bool = False
+    removable: bool = attrs.field(init=False)
+
+    @removable.default
+    def _only_reads(self) -> bool:
+        acts = self.writes, self.synchronizes, self.collective, self.reports, self.jumps
+        return not any(acts)
+
+
 @attrs.frozen
 class Assign:
     """Sets the variable `target` to `value`."""
+
+    effects = Effects()
 
     target: Var
     value: Expr
@@ -289,6 +324,8 @@ class Load:
     memory runs backwards.
     """
 
+    effects = Effects(reads=True)
+
     target: Var
     memory: Memory
     offset: Expr
@@ -300,6 +337,8 @@ class Store:
 
     The `offset` is an int64 that counts elements, as in `Load`.
     """
+
+    effects = Effects(writes=True)
 
     memory: Memory
     offset: Expr
@@ -319,6 +358,8 @@ class Atomic:
     are *high level*.
     """
 
+    effects = Effects(reads=True, writes=True, synchronizes=True, varies=True)
+
     target: Var
     op: AtomicOp
     memory: Memory
@@ -330,6 +371,8 @@ class Atomic:
 @attrs.frozen
 class If:
     """Runs the block `then` if the bool `condition` is true, and else the block `otherwise`."""
+
+    effects = Effects()
 
     condition: Expr
     then: Block
@@ -343,6 +386,8 @@ class For:
     The counter is assigned nowhere else and is not read after the loop.
     """
 
+    effects = Effects()
+
     counter: Var
     count: Expr
     body: Block
@@ -352,6 +397,8 @@ class For:
 class Loop:
     """Repeats `body` until a `Break` or `Return`."""
 
+    effects = Effects(jumps=True)  # It may never end.
+
     body: Block
 
 
@@ -359,15 +406,21 @@ class Loop:
 class Break:
     """Leaves the innermost loop."""
 
+    effects = Effects(jumps=True)
+
 
 @attrs.frozen
 class Continue:
     """Starts the next round of the innermost loop."""
 
+    effects = Effects(jumps=True)
+
 
 @attrs.frozen
 class Return:
     """Ends the work item."""
+
+    effects = Effects(jumps=True)
 
 
 @attrs.frozen
@@ -376,6 +429,8 @@ class Barrier:
 
     The front end proves that all items of a group reach it together.
     """
+
+    effects = Effects(synchronizes=True, collective=True)
 
 
 SubgroupOp = Literal["shuffle", "ballot", "add", "min", "max"]
@@ -391,6 +446,8 @@ class Subgroup:
     a lane. The rest reduce over the subgroup, and give every lane the result; a nan wins "min" and
     "max". Except for "ballot", values are 32 or 64 bits wide.
     """
+
+    effects = Effects(synchronizes=True, collective=True, varies=True)
 
     target: Var
     op: SubgroupOp
@@ -409,6 +466,8 @@ class Check:
     `site` is a position in `info.sites`, whose message the `values` complete.
     """
 
+    effects = Effects(reports=True, jumps=True)
+
     condition: Expr
     site: int
     values: tuple[Expr, ...] = ()
@@ -421,6 +480,8 @@ class Print:
     `site` is a position in `info.sites`, whose text the `values` complete.
     """
 
+    effects = Effects(reports=True)
+
     site: int
     values: tuple[Expr, ...] = ()
 
@@ -432,6 +493,8 @@ class HostCall:
     `site` is a position in `info.sites`, which names the function. `target`, if any, gets its
     result.
     """
+
+    effects = Effects(synchronizes=True, varies=True, reports=True)
 
     target: Var | None
     site: int

@@ -1,9 +1,13 @@
-"""Reading and rewriting IR without naming every kind of node."""
+"""Reading and rewriting IR without naming every kind of node.
+
+The functions here do name every kind, so that a new one fails the type check until each handles it.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import assert_never, cast
 
 import attrs
 
@@ -11,6 +15,10 @@ from halden.compiler import ir
 from halden.compiler.signature import Type
 
 Rewrite = Callable[[ir.Expr], ir.Expr]
+_WITHOUT_BLOCKS = (
+    ir.Assign, ir.Load, ir.Store, ir.Check, ir.Atomic, ir.Break, ir.Continue, ir.Return,
+    ir.Barrier, ir.Subgroup, ir.Print, ir.HostCall,
+)  # fmt: skip
 
 
 def operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
@@ -28,6 +36,8 @@ def operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
             return expr.args
         case ir.Wrap() | ir.InBounds():
             return expr.index, expr.extent
+        case _:
+            assert_never(expr)
 
 
 def with_operands(expr: ir.Expr, new: Sequence[ir.Expr]) -> ir.Expr:
@@ -49,8 +59,10 @@ def with_operands(expr: ir.Expr, new: Sequence[ir.Expr]) -> ir.Expr:
             return ir.Math(expr.name, tuple(new))
         case ir.Wrap() | ir.InBounds():
             return type(expr)(new[0], new[1])
-        case _:
+        case ir.Var() | ir.Const() | ir.Id():
             return expr
+        case _:
+            assert_never(expr)
 
 
 def subexpressions(*roots: ir.Expr) -> Iterator[ir.Expr]:
@@ -103,8 +115,10 @@ def expressions(statement: ir.Statement) -> tuple[ir.Expr, ...]:
         case ir.Subgroup():
             lane = () if statement.lane is None else (statement.lane,)
             return statement.value, *lane
-        case _:
+        case ir.Loop() | ir.Break() | ir.Continue() | ir.Return() | ir.Barrier():
             return ()
+        case _:
+            assert_never(statement)
 
 
 def _address(memory: ir.Memory) -> tuple[ir.Expr, ...]:
@@ -139,8 +153,10 @@ def map_expressions(statement: ir.Statement, change: Rewrite) -> ir.Statement:
         case ir.Subgroup():
             lane = None if s.lane is None else change(s.lane)
             return ir.Subgroup(s.target, s.op, change(s.value), lane)
-        case _:
+        case ir.Loop() | ir.Break() | ir.Continue() | ir.Return() | ir.Barrier():
             return s
+        case _:
+            assert_never(s)
 
 
 def _map_memory(memory: ir.Memory, change: Rewrite) -> ir.Memory:
@@ -158,8 +174,18 @@ def target(statement: ir.Statement) -> ir.Var | None:
             return statement.target
         case ir.For():
             return statement.counter
-        case _:
+        case ir.Store() | ir.If() | ir.Loop() | ir.Check() | ir.Print():
             return None
+        case ir.Break() | ir.Continue() | ir.Return() | ir.Barrier():
+            return None
+        case _:
+            assert_never(statement)
+
+
+def memory(statement: ir.Statement) -> ir.Memory | None:
+    """What the statement itself reads or writes, as its `effects` say."""
+    effects, access = statement.effects, cast("ir.Load", statement)
+    return access.memory if effects.reads or effects.writes else None
 
 
 def with_target(statement: ir.Statement, variable: ir.Var) -> ir.Statement:
@@ -177,15 +203,19 @@ def with_target(statement: ir.Statement, variable: ir.Var) -> ir.Statement:
 
 def blocks(statement: ir.Statement) -> tuple[ir.Block, ...]:
     """The blocks directly under the statement."""
+    if isinstance(statement, _WITHOUT_BLOCKS):
+        return ()
     if isinstance(statement, ir.If):
         return statement.then, statement.otherwise
     if isinstance(statement, ir.For | ir.Loop):
         return (statement.body,)
-    return ()
+    assert_never(statement)
 
 
 def map_blocks(statement: ir.Statement, change: Callable[[ir.Block], ir.Block]) -> ir.Statement:
     """The statement with `change` applied to each of its `blocks`."""
+    if isinstance(statement, _WITHOUT_BLOCKS):
+        return statement
     match statement:
         case ir.If():
             return ir.If(statement.condition, change(statement.then), change(statement.otherwise))
@@ -194,7 +224,7 @@ def map_blocks(statement: ir.Statement, change: Callable[[ir.Block], ir.Block]) 
         case ir.Loop():
             return ir.Loop(change(statement.body))
         case _:
-            return statement
+            assert_never(statement)
 
 
 def statements(block: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
@@ -210,6 +240,11 @@ def statements(block: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
 def contains(block: Sequence[ir.Statement], *kinds: type) -> bool:
     """Whether a statement of one of these classes occurs at any depth."""
     return any(isinstance(statement, kinds) for statement in statements(block))
+
+
+def has_collective(block: Sequence[ir.Statement]) -> bool:
+    """Whether a statement that all items of a group reach together occurs at any depth."""
+    return any(statement.effects.collective for statement in statements(block))
 
 
 def assigned(block: Sequence[ir.Statement]) -> list[ir.Var]:

@@ -7,18 +7,17 @@ values), so the features and accesses of a kernel are found only from what is le
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import attrs
 
 from halden.compiler import ir, walk
 from halden.compiler.frontend import fold
+from halden.compiler.frontend.accesses import Accesses
 from halden.compiler.frontend.blocks import Block, Branch, Repeat
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.signature import KernelInfo, Parameter, Type
 from halden.records import Feature
-
-_ACCESSES = (ir.Load, ir.Store, ir.Atomic)
-_REPORTS = (ir.Check, ir.Print, ir.HostCall)
 
 
 def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
@@ -28,11 +27,11 @@ def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
     body = _prune(body, _needed(body), sites)
     body = _structure_continues(b, body)
     statements = list(walk.statements(body))
-    accesses = [s for s in statements if isinstance(s, _ACCESSES)]
-    scratch = tuple(dict.fromkeys(s.memory for s in accesses if isinstance(s.memory, ir.Scratch)))
+    memories = dict.fromkeys(map(walk.memory, statements))
+    scratch = tuple(memory for memory in memories if isinstance(memory, ir.Scratch))
     info = attrs.evolve(
         info,
-        parameters=tuple(_parameters(b, info, accesses)),
+        parameters=tuple(_parameters(b, info, body)),
         sites=tuple(b.sites[site] for site in sites),
         features=frozenset(_features(b, statements)),
         shared_bytes=sum(-(-s.size * s.type.size // 8) * 8 for s in scratch if s.space == "shared"),
@@ -62,6 +61,14 @@ def _freeze(block: Block) -> ir.Block:
     return tuple(statements)
 
 
+def _result(statement: ir.Statement) -> object:
+    """What the statement is kept for, or None if it is kept in any case, as a loop is."""
+    if isinstance(statement, ir.If):
+        return id(statement)
+    removable = statement.effects.removable and not walk.blocks(statement)
+    return walk.target(statement) if removable else None
+
+
 def _needed(body: ir.Block) -> set[object]:
     """The variables that some effect depends on, and the `id` of each `If` that must stay."""
     needs: dict[object, list[object]] = {}
@@ -70,12 +77,10 @@ def _needed(body: ir.Block) -> set[object]:
     def visit(block: ir.Block, guard: list[object]) -> None:
         for statement in block:
             uses = [*walk.leaves(*walk.expressions(statement)), *guard]
-            if isinstance(statement, ir.Assign | ir.Load):
-                needs.setdefault(statement.target, []).extend(uses)
-            elif isinstance(statement, ir.If):
-                needs[id(statement)] = uses
-            else:
+            if (result := _result(statement)) is None:
                 pending.extend(uses)
+            else:
+                needs.setdefault(result, []).extend(uses)
             for inner in walk.blocks(statement):
                 visit(inner, [id(statement)] if isinstance(statement, ir.If) else [])
 
@@ -92,12 +97,11 @@ def _prune(block: ir.Block, needed: set[object], sites: dict[int, int]) -> ir.Bl
     """Also numbers the sites that are left, in order."""
     kept: list[ir.Statement] = []
     for statement in block:
-        if isinstance(statement, ir.Assign | ir.Load) and statement.target not in needed:
+        if (result := _result(statement)) is not None and result not in needed:
             continue
-        if isinstance(statement, ir.If) and id(statement) not in needed:
-            continue
-        if isinstance(statement, _REPORTS):
-            statement = attrs.evolve(statement, site=sites.setdefault(statement.site, len(sites)))
+        if statement.effects.reports:
+            report = cast("ir.Check", statement)
+            statement = attrs.evolve(report, site=sites.setdefault(report.site, len(sites)))
         statement = walk.map_blocks(statement, lambda inner: _prune(inner, needed, sites))
         if isinstance(statement, ir.If) and not statement.then:
             statement = ir.If(fold.negation(statement.condition), statement.otherwise)
@@ -109,7 +113,7 @@ def _structure_continues(b: Builder, block: ir.Block) -> ir.Block:
     """Backends need each jump of a loop with a barrier to be uniform; a `continue` may not be."""
 
     def visit(statement: ir.Statement) -> ir.Statement:
-        if not walk.contains([statement], ir.Barrier, ir.Subgroup):
+        if not walk.has_collective([statement]):
             return statement
         statement = walk.map_blocks(statement, lambda inner: _structure_continues(b, inner))
         if isinstance(statement, ir.For | ir.Loop) and any(map(_continues, statement.body)):
@@ -141,19 +145,13 @@ def _guard(block: ir.Block, going: ir.Var) -> ir.Block:
     return (*runs[0], *(ir.If(going, tuple(run)) for run in runs[1:] if run))
 
 
-def _parameters(
-    b: Builder, info: KernelInfo, accesses: Sequence[ir.Load | ir.Store | ir.Atomic]
-) -> Iterator[Parameter]:
-    used = {
-        (access.memory.address, type(access))
-        for access in accesses
-        if isinstance(access.memory, ir.Global)
-    }
+def _parameters(b: Builder, info: KernelInfo, body: ir.Block) -> Iterator[Parameter]:
+    accesses = Accesses(info, tuple(b.words), body)
+    read, written = accesses.read(walk.statements(body)), accesses.written(walk.statements(body))
     for parameter, first in zip(info.parameters, info.first_words, strict=True):
         word = b.words[first]
-        loads, stores, updates = ((word, kind) in used for kind in _ACCESSES)
         yield attrs.evolve(
-            parameter, reads=loads or updates, writes=stores or updates, bounds=b.bounds.get(word)
+            parameter, reads=word in read, writes=word in written, bounds=b.bounds.get(word)
         )
 
 

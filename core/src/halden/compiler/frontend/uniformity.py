@@ -12,6 +12,7 @@ from typing import TypeAlias
 import attrs
 
 from halden.compiler import ir, walk
+from halden.compiler.frontend.accesses import Accesses, Array
 
 #: The loads (by `id`) and the writes (None) of shared arrays since the last barrier.
 _Phase: TypeAlias = frozenset[tuple[ir.Memory, int | None]]
@@ -19,42 +20,46 @@ _Phase: TypeAlias = frozenset[tuple[ir.Memory, int | None]]
 
 def first_divergent(kernel: ir.Kernel) -> tuple[ir.Statement, bool] | None:
     """A barrier or subgroup operation that only some items may reach, and if a race is why."""
-    if not walk.contains(kernel.body, ir.Barrier, ir.Subgroup):
+    if not walk.has_collective(kernel.body):
         return None
-    found = _Uniformity(kernel, _racing_loads(kernel.body)).run()
+    found = _Uniformity(kernel, _racing_loads(kernel)).run()
     return None if found is None else (found, _Uniformity(kernel, set()).run() is None)
 
 
-def _racing_loads(body: ir.Block) -> set[int]:
-    statements = list(walk.statements(body))
-    written = {s.memory for s in statements if isinstance(s, ir.Store | ir.Atomic)}
-    phases = _Phases()
-    phases.block(body, frozenset(), [], [])
+def _racing_loads(kernel: ir.Kernel) -> set[int]:
+    accesses = Accesses(kernel.info, kernel.words, kernel.body)
+    statements = list(walk.statements(kernel.body))
+    phases = _Phases(accesses)
+    phases.block(kernel.body, frozenset(), [], [])
     # Other groups may write global memory at any time.
-    return phases.racing | {
-        id(s)
-        for s in statements
-        if isinstance(s, ir.Load) and isinstance(s.memory, ir.Global) and s.memory in written
-    }
+    written = {array for array in accesses.written(statements) if isinstance(array, ir.Var)}
+    return phases.racing | _loads_from(written, statements, accesses)
+
+
+def _loads_from(arrays: set[Array], statements: list[ir.Statement], accesses: Accesses) -> set[int]:
+    return {id(s) for s in statements if s.effects.reads and arrays & accesses.arrays(s)}
 
 
 class _Phases:
-    def __init__(self) -> None:
+    def __init__(self, accesses: Accesses) -> None:
         self.racing: set[int] = set()
+        self._accesses = accesses
         self._tops: dict[int, _Phase] = {}
 
     def block(
         self, block: ir.Block, phase: _Phase, breaks: list[_Phase], continues: list[_Phase]
     ) -> _Phase:
         for statement in block:
-            match statement:
-                case ir.Load(memory=ir.Scratch(space="shared") as memory):
+            memory = walk.memory(statement)
+            if isinstance(memory, ir.Scratch) and memory.space == "shared":
+                if statement.effects.reads:
                     if (memory, None) in phase:
                         self.racing.add(id(statement))
                     phase |= {(memory, id(statement))}
-                case ir.Store(memory=memory) | ir.Atomic(memory=memory):
+                if statement.effects.writes:
                     self.racing.update(load for other, load in phase if load and other == memory)
                     phase |= {(memory, None)}
+            match statement:
                 case ir.Barrier() | ir.Return():
                     # An item that returns while others go on to a barrier is refused anyway.
                     phase = frozenset()
@@ -73,10 +78,7 @@ class _Phases:
         """Without a barrier inside, some items may be in one arm while others are in the other."""
         inside = list(walk.statements([branch]))
         if not any(isinstance(s, ir.Barrier) for s in inside):
-            written = {s.memory for s in inside if isinstance(s, ir.Store | ir.Atomic)}
-            self.racing.update(
-                id(s) for s in inside if isinstance(s, ir.Load) and s.memory in written
-            )
+            self.racing |= _loads_from(self._accesses.written(inside), inside, self._accesses)
 
     def _loop(self, loop: ir.For | ir.Loop, phase: _Phase) -> _Phase:
         top = phase | self._tops.get(id(loop), frozenset())
@@ -140,7 +142,7 @@ class _Uniformity:
                     exits.continues |= branched
                 case ir.Return():
                     self._returned |= apart
-                case ir.Barrier() | ir.Subgroup() if apart or self._returned:
+                case _ if statement.effects.collective and (apart or self._returned):
                     self._divergent.append(statement)
             if (target := walk.target(statement)) and (
                 apart or varies or self._is_source(statement)
@@ -148,7 +150,6 @@ class _Uniformity:
                 self._varying.add(target)
 
     def _is_source(self, statement: ir.Statement) -> bool:
-        if isinstance(statement, ir.Load):
-            private = isinstance(statement.memory, ir.Scratch) and statement.memory.space == "local"
-            return private or id(statement) in self._racing
-        return isinstance(statement, ir.Atomic | ir.Subgroup | ir.HostCall)
+        memory = walk.memory(statement)
+        private = isinstance(memory, ir.Scratch) and memory.space == "local"
+        return statement.effects.varies or private or id(statement) in self._racing

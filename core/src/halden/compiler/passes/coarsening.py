@@ -18,16 +18,11 @@ from halden.compiler.signature import Type
 _MAX_WORK = 400
 _MAX_ITEMS = 16
 _LIBRARY_WORK = {Type.F32: 15, Type.F64: 40}
-_WRITES = (ir.Store, ir.Atomic)
 
 
 def items_per_thread(kernel: ir.Kernel, body: ir.Block, item_bytes: int) -> int:
     """A power of two. Eight-byte elements gain as much from four items as four-byte ones do."""
-    sizes = [
-        statement.memory.type.size
-        for statement in walk.statements(body)
-        if isinstance(statement, ir.Load | ir.Store | ir.Atomic)
-    ]
+    sizes = [memory.type.size for memory in map(walk.memory, walk.statements(body)) if memory]
     if kernel.scratch or not sizes:
         return 1
     work = _work(body, _emulated_arguments(kernel, body))
@@ -109,7 +104,7 @@ def interleave(
     written = False
     for position, statement in enumerate(body):
         own = (statement,)
-        written = written or walk.contains(own, *_WRITES)
+        written = written or any(each.effects.writes for each in walk.statements(own))
         can_restart = not written and not walk.contains(own, ir.For, ir.Loop)
         if walk.contains(own, ir.Return) or (walk.contains(own, ir.Check) and not can_restart):
             failures = Failures(kernel, names)

@@ -8,8 +8,6 @@ from halden.compiler import ir, walk
 from halden.compiler.passes.shorthand import FALSE, TRUE
 from halden.compiler.signature import Type
 
-#: Statements that all items of a group reach together.
-COLLECTIVE = (ir.Barrier, ir.Subgroup)
 JUMPS = (ir.Break, ir.Continue, ir.Return)
 #: Early exits become nested branches up to this depth. Compilers limit nesting.
 _MAX_NESTING = 8

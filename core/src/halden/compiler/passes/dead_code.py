@@ -25,10 +25,10 @@ def remove_dead_code(block: ir.Block, outputs: Collection[ir.Var] = ()) -> ir.Bl
             index = len(flat)
             flat.append(statement)
             parents.append(parent)
-            if isinstance(statement, ir.Assign | ir.Load):
-                writers[statement.target].append(index)
-            elif not isinstance(statement, ir.If | ir.For):
+            if not statement.effects.removable:
                 pending.append(index)
+            elif (target := walk.target(statement)) is not None:
+                writers[target].append(index)
             for inner in walk.blocks(statement):
                 number(inner, index)
 
@@ -68,7 +68,7 @@ def compact(block: ir.Block, outputs: Collection[ir.Var] = ()) -> ir.Block:
             if isinstance(expr, ir.Var):
                 uses[expr] += 1
             stack += walk.operands(expr)
-        memory = getattr(statement, "memory", None)
+        memory = walk.memory(statement)
         if isinstance(memory, ir.Global):
             uses[memory.address] += 1  # An address has to stay a variable.
     changing = control.merged_variables(block) | set(outputs)

@@ -130,7 +130,7 @@ class _Group:
 
         That can happen only if it is `last`: the group does nothing together after it.
         """
-        collective = [walk.contains((each,), *control.COLLECTIVE) for each in block]
+        collective = [walk.has_collective((each,)) for each in block]
         final = max(itertools.compress(itertools.count(), collective), default=-1)
 
         def is_joint(position: int) -> bool:

@@ -158,11 +158,10 @@ class Simplifier:
         self._assign(target, value)
 
     def _count_writes(self, statement: ir.Statement) -> None:
-        if isinstance(statement, ir.Store):
-            self._writes[type(statement.memory)] += 1
-        elif isinstance(statement, ir.Atomic | ir.Barrier | ir.HostCall | ir.Subgroup):
-            for kind in self._writes:
-                self._writes[kind] += 1
+        effects = statement.effects
+        for kind in self._writes:
+            written = effects.writes and isinstance(walk.memory(statement), kind)
+            self._writes[kind] += written or effects.synchronizes
 
     def _check(self, check: ir.Check) -> None:
         condition = self.value(check.condition)
@@ -296,7 +295,7 @@ class Simplifier:
         counters: list[ir.Var] = []
         carried = self._carried(loop.body, count_from_zero)
         result: ir.Statement | None = None
-        splits = self._split_loops and not walk.contains(loop.body, *control.COLLECTIVE)
+        splits = self._split_loops and not walk.has_collective(loop.body)
         if splits and _has_tests(loop.body):
             region = Region(self.builder)
             fast = copy(region, False)
