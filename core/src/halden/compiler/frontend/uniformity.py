@@ -32,7 +32,7 @@ def _racing_loads(kernel: ir.Kernel) -> set[int]:
     phases = _Phases(accesses)
     phases.block(kernel.body, frozenset(), [], [])
     # Other groups may write global memory at any time.
-    written = {array for array in accesses.written(statements) if isinstance(array, ir.Var)}
+    written = accesses.written(statements).difference(kernel.scratch)
     return phases.racing | _loads_from(written, statements, accesses)
 
 

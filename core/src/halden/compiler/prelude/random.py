@@ -41,13 +41,13 @@ class Random:
         if bits == 53:
             return np.float64(_joined(*self._take(2)) >> 11) * 2.0**-53
         (word,) = self._take(1)
-        return np.dtype(dtype).type(np.float32(word >> (32 - bits)) * 2.0**-bits)
+        return _converted(np.float32(word >> (32 - bits)) * 2.0**-bits, dtype)
 
     def standard_normal(self, dtype: DTypeLike = np.float64) -> Any:
         """A normal float with mean 0 and variance 1. It is always finite."""
         if _precision(dtype) == 53:
             return self._normal64()
-        return np.dtype(dtype).type(self._normal32())
+        return _converted(self._normal32(), dtype)
 
     def integers(self, low: Any, high: Any = None) -> int:
         """A uniform int of at least `low` and below `high`, or with one argument, from 0."""
@@ -136,6 +136,10 @@ def _precision(dtype: DTypeLike) -> int:
     if name not in ("float64", "float32", "float16", "bfloat16"):
         raise TypeError(f"dtype is {name}, but it must be a real float type; or call integers()")
     return 53 if name == "float64" else 24 if name == "float32" else 11 if name == "float16" else 8
+
+
+def _converted(value: Any, dtype: Any) -> Any:
+    return np.dtype(dtype).type(value)
 
 
 def _halves(number: Any) -> Any:
