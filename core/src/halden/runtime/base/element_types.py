@@ -50,8 +50,8 @@ def check_dtype(dtype: Any) -> DType:
                 "field of Python objects"
             )
         # The arrays of `np.rec` have a scalar type of their own.
-        checked = np.dtype((np.void, checked.newbyteorder("=")))
-        return checked
+        records: DType = np.dtype((np.void, checked.newbyteorder("=")))
+        return records
     if checked.kind in "mM" or is_bfloat16(checked):
         return checked if checked.isnative else checked.newbyteorder("=")
     if checked.kind in "biufc" and not checked.isnative:
