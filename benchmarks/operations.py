@@ -9,7 +9,15 @@ from dataclasses import dataclass
 
 import libraries
 import numpy as np
-from gpu_kernels import CUDA_SOURCE, saxpy
+from gpu_kernels import (
+    CUDA_SOURCE,
+    OperandFields,
+    Operands,
+    Weighted,
+    saxpy,
+    weighted,
+    weighted_record,
+)
 from libraries import cupy, halden, pytorch
 from measure import Entry, Table, parse_arguments
 from numpy.testing import assert_array_equal, assert_equal
@@ -101,6 +109,43 @@ def keyword_call():
     def run(count):
         for _ in range(count):
             saxpy(y, x, a=1.0, over=SMALL)
+        hal.synchronize()
+
+    return tally.entry("halden", run)
+
+
+def flat_call():
+    """What the calls with a record would be without one: three arrays and a number."""
+    tally = our_tally()
+    y, x, w = tally.y, tally.x, hal.full(SMALL, 1, "float32")
+
+    def run(count):
+        for _ in range(count):
+            weighted(y, x, w, 1.0, over=SMALL)
+        hal.synchronize()
+
+    return tally.entry("halden", run)
+
+
+def record_call(cls):
+    tally = our_tally()
+    record = cls(tally.y, tally.x, hal.full(SMALL, 1, "float32"), 1.0)
+
+    def run(count):
+        for _ in range(count):
+            weighted_record(record, over=SMALL)
+        hal.synchronize()
+
+    return tally.entry("halden", run)
+
+
+def method_call():
+    tally = our_tally()
+    solver = Weighted(tally.y, tally.x, hal.full(SMALL, 1, "float32"), 1.0)
+
+    def run(count):
+        for _ in range(count):
+            solver.step(over=SMALL)
         hal.synchronize()
 
     return tally.entry("halden", run)
@@ -437,6 +482,13 @@ def our_plain_call():
     return on(hal.device(), plain_call, "halden's plain call")
 
 
+def beside_flat_call(name, workload):
+    def flat():
+        return on(hal.device(), flat_call, "the same call written flat")
+
+    return Row(name, workload, flat, 1.3, vulkan=False)
+
+
 VULKAN_TARGET = 1.5
 ROWS = [
     Row("plain call", plain_call, cupy_call, 0.9),
@@ -451,6 +503,9 @@ ROWS = [
     Row("launch and wait", launch_and_wait, pytorch_launch_and_wait, 1.0, waits=True),
     Row("call on fresh slices", call_on_slices, cupy_call_on_slices, 1.0),
     Row("call with a keyword argument", keyword_call, cupy_call),
+    beside_flat_call("call with a named tuple", lambda: record_call(Operands)),
+    beside_flat_call("call with a dataclass", lambda: record_call(OperandFields)),
+    beside_flat_call("call of a method", method_call),
     Row("allocate and drop 1 MiB", allocate_and_drop, lambda: allocate_and_drop(cupy), 1.5),
     Row("zeros(512)", zeros, lambda: zeros(cupy), 1.5),
     Row("fill", fill, cupy_fill, 1.0),
