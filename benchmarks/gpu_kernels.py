@@ -1,5 +1,8 @@
 """The kernels of the GPU benchmarks: plain portable Python, and the same in CUDA C++."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 
 import halden as hal
@@ -13,6 +16,43 @@ TILE = 16
 def saxpy(y, x, a):
     i = hal.global_id(0)
     y[i] += a * x[i]
+
+
+class Operands(NamedTuple):
+    y: hal.Array
+    x: hal.Array
+    w: hal.Array
+    a: float
+
+
+@dataclass
+class OperandFields:
+    y: hal.Array
+    x: hal.Array
+    w: hal.Array
+    a: float
+
+
+@hal.kernel
+def weighted(y, x, w, a):
+    i = hal.global_id(0)
+    y[i] += a * w[i] * x[i]
+
+
+@hal.kernel
+def weighted_record(r):
+    i = hal.global_id(0)
+    r.y[i] += r.a * r.w[i] * r.x[i]
+
+
+class Weighted:
+    def __init__(self, y, x, w, a):
+        self.y, self.x, self.w, self.a = y, x, w, a
+
+    @hal.kernel
+    def step(self):
+        i = hal.global_id(0)
+        self.y[i] += self.a * self.w[i] * self.x[i]
 
 
 @hal.kernel

@@ -5,6 +5,7 @@ import importlib
 import linecache
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,9 +86,21 @@ def test_text_given_to_exec(capsys):
     assert capsys.readouterr().out == "('42\\n',)\n"
 
 
+@pytest.mark.parametrize("name", [str, Path, "open"])
+def test_a_file_that_is_read_for_exec(capsys, tmp_path, name):
+    def run(held):
+        exec(held.read() if name == "open" else Path(held).read_text(), {})
+
+    # It differs from `SCRIPT`, which would be found among the globals.
+    (tmp_path / "script.py").write_text(SCRIPT.replace("41", "17"))
+    with (tmp_path / "script.py").open() as file:
+        run(file if name == "open" else name(file.name))
+    assert capsys.readouterr().out == "('18\\n',)\n"
+
+
 def test_text_that_is_gone_is_refused_with_the_cure(translate):
     namespace = {}
-    exec("def gone(): pass", namespace)
+    exec("def {}(): pass".format("GONE".lower()), namespace)
     with pytest.raises(CompileError, match=r"source of gone\(\) cannot be found(?s:.*)linecache"):
         translate(namespace["gone"])
 

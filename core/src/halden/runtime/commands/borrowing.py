@@ -8,11 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from halden.runtime.base.layout import Layout, check_dtype, dense
+from halden.runtime.base.element_types import check_dtype
+from halden.runtime.base.layout import Layout, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.waiting import FOREVER
 from halden.runtime.commands import current, importing, moves, transfer
-from halden.runtime.commands.arguments import SCALAR_KEYS, ScalarSlot
+from halden.runtime.commands.arguments import ScalarSlot
 from halden.runtime.commands.variant import Formal
 from halden.runtime.memory import foreign_streams, producers
 from halden.runtime.memory.elements import HOST, Memory, RawMemory, is_foreign, view_of
@@ -25,7 +26,7 @@ from halden.runtime.ordering.storage import READ, View
 
 
 class Borrowed:
-    """Puts views in the place of the foreign arrays among `values`.
+    """Puts views in the place of the foreign arrays among `values`, whose positions have `names`.
 
     Unless it is for a launch, those on the host become NumPy arrays instead.
     """
@@ -33,7 +34,7 @@ class Borrowed:
     __slots__ = ("_copies", "_handles", "_hosts", "_mutable", "_queue", "_values", "owners")
 
     def __init__(
-        self, queue: QueueState, values: list[Any], names: list[str], for_launch: bool = True
+        self, queue: QueueState, values: list[Any], names: dict[int, str], for_launch: bool = True
     ) -> None:
         self._queue, self._values = queue, values
         #: The arrays whose views do not keep them alive.
@@ -45,10 +46,8 @@ class Borrowed:
         #: None among those is one that is not known, for which the host must wait instead.
         self._mutable: list[View] = []
         self._handles: list[Any] = []
-        for number in range(len(values)):
+        for number in names:
             value = values[number]
-            if type(value) is View or type(value) in SCALAR_KEYS:
-                continue
             if for_launch and self._use_in_place(number, value):
                 continue
             try:
@@ -63,6 +62,8 @@ class Borrowed:
             hosts = {n: self._convert(host, names[n]) for n, host in self._hosts.items()}
             for number, view in _upload_all(queue, hosts, self._copies, names).items():
                 values[number] = view
+                if number not in self._copies:  # It overlaps one that had to be copied.
+                    self._copies.append(number)
 
     def give_back(self, work: Issued, formals: list[Formal]) -> None:
         """Makes the libraries' later work follow ours. For arrays on the host, it waits."""
@@ -154,7 +155,7 @@ def anywhere(value: Any, name: str = "the array") -> Iterator[View]:
 
 
 def _upload_all(
-    queue: QueueState, hosts: dict[int, NDArray[Any]], wanted: Sequence[int], names: Sequence[str]
+    queue: QueueState, hosts: dict[int, NDArray[Any]], wanted: Sequence[int], names: dict[int, str]
 ) -> dict[int, View]:
     """Copies of the wanted arrays. Those that overlap on the host overlap in the same way."""
     views: dict[int, View] = {}
@@ -166,17 +167,17 @@ def _upload_all(
         if len(group) == 1:
             views[group[0]] = _upload(queue, arrays[0].astype(types[0], copy=False))
             continue
-        if not all(array.dtype.isnative and array.flags.aligned for array in arrays):
+        if [array.dtype for array in arrays] != types:
             raise ValueError(
-                f"{names[group[0]]} overlaps another argument, and one is unaligned or "
-                "byte-swapped; pass a copy"
+                f"{names[group[0]]} overlaps another argument, and one is byte-swapped; pass a copy"
             )
         low, high = byte_bounds(arrays[0])[0], max(byte_bounds(array)[1] for array in arrays)
         padding = np.zeros(low % 8, np.uint8)
         whole = _upload(queue, np.concatenate([padding, host_bytes(low, high - low)]))
         for number, array, dtype in zip(group, arrays, types, strict=True):
             offset = array.ctypes.data - low + padding.size
-            views[number] = View(whole.storage, offset, Layout(array.shape, array.strides, dtype))
+            layout = Layout(array.shape, array.strides, dtype, offset)
+            views[number] = View(whole.storage, offset, layout)
     for number, view in views.items():
         views[number] = view.alias()
         views[number].storage.readonly = not hosts[number].flags.writeable
