@@ -395,15 +395,15 @@ def test_a_host_call_changes_the_variables_of_the_original():
         hal.hostcall(function, 1)
 
     def count_twice():
-        total = 0
+        total, queue = 0, hal.device("cpu").queue()
 
         def add(number):
             nonlocal total
             total += number
 
         for _ in range(2):
-            report(add, over=1)
-            hal.synchronize()
+            report(add, over=1, queue=queue)
+            queue.synchronize()
         return total
 
     assert [count_twice(), count_twice()] == [2, 2]

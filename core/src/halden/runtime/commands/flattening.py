@@ -7,6 +7,7 @@ a `Place` has a `Form` for each class that has been there, and a form has places
 from __future__ import annotations
 
 import operator
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,7 @@ class Form:
 
 def _first_form(place: Place, cls: type) -> Form:
     names: tuple[str, ...] = ()
-    if compound.kind_of(cls) is RECORD and place.path != "self":
+    if compound.kind_of(cls) is RECORD and (place.path != "self" or cls is MethodType):
         names = compound.declared_fields(cls)
     return Form(place, cls, cls, names, [place.inner(f".{name}") for name in names])
 
@@ -199,9 +200,7 @@ class Flat:
             base: Any = compound.scalar_base(form.cls)
             self.leaves.append(base(value))
         elif form.kind is NUMBER:
-            kind, parts = compound.split_number(value)
-            self.key.append((form, kind))
-            self.add_all([place, place], parts)
+            self._add_number(place, value)
         elif form.kind is FIELDS:
             self._add_fields(place, value)
         elif is_foreign(value):
@@ -250,6 +249,13 @@ class Flat:
         known: Int64 = len(form.places)
         more = [compound.item_path(form.cls, n) for n in range(known, count)]
         form.places[known:count] = [form.place.inner(suffix) for suffix in more]
+
+    def _add_number(self, place: Place, value: Any) -> None:
+        kind, parts = compound.split_number(value)
+        # One form for all classes, so that a slot shares code with the number that it stands for.
+        form = place.forms.get(complex) or _first_form(place, complex)
+        self.key.append((form, kind))
+        self.add_all([place, place], parts)
 
     def _add_fields(self, place: Place, value: Any) -> None:
         fields = compound.fields_of(value)
