@@ -4,8 +4,11 @@ import abc
 import dataclasses
 import enum
 import functools
+import gc
+import inspect
 import math
 import pickle
+import weakref
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -181,6 +184,36 @@ def test_a_record_may_hold_itself(make):
         assert second.out.numpy()[0] == first.value
 
 
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+
+    @hal.kernel
+    def walk(self, out, step):
+        here = self
+        for _ in range(int(step.x)):
+            here = Point(here.x + step.x, here.y + step.y)
+        out[0] = 100 * here.x + here.y
+
+
+def test_a_variable_may_hold_an_argument_and_then_a_new_record():
+    assert result(Point(1.0, 2.0).walk, Point(3.0, 4.0)) == 1014
+    assert result(Point(1.0, 2.0).walk, Point(0.0, 4.0)) == 102
+
+
+def test_compiling_does_not_keep_a_record_alive():
+    solver = Mixed(hal.zeros(1), np.int8(1))
+    out = weakref.ref(solver.out)
+    gc.disable()
+    try:
+        solver.put(over=1)
+        del solver
+        assert out() is None
+    finally:
+        gc.enable()
+
+
 def test_the_same_array_twice_is_one_array_when_interpreted():
     @hal.kernel
     def both(record, again):
@@ -327,6 +360,7 @@ def test_a_bound_kernel_is_like_a_bound_method():
     solver = Plain(np.zeros(1), 1)
     assert isinstance(solver.put, hal.Kernel)
     assert (solver.put.__self__, solver.put.__name__) == (solver, "put")
+    assert list(inspect.signature(solver.put).parameters) == ["extra"]
     assert len({solver.put, solver.put, Plain(0, 0).put}) == 2
     copied = pickle.loads(pickle.dumps(solver.put))
     hal.queue().launch(copied, 2, over=1)
@@ -407,6 +441,21 @@ def test_a_host_call_changes_the_variables_of_the_original():
         return total
 
     assert [count_twice(), count_twice()] == [2, 2]
+
+
+def test_the_identity_of_a_constant_is_right_or_refused():
+    def make():
+        return lambda x: x
+
+    @hal.kernel
+    def same(out, first, second):
+        out[0] = first is second
+
+    assert result(same, namespace, namespace) == result(same, hal.barrier, hal.barrier) == 1
+    assert result(same, make(), namespace) == result(same, make(), None) == 0
+    for twin in (make, lambda: hal.constant(Slotted(1, 2))):
+        with pytest.raises(hal.CompileError, match="cannot tell if these two are one object"):
+            result(same, twin(), twin())
 
 
 def test_lambdas_from_exec_find_their_source():

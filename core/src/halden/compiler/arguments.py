@@ -82,6 +82,8 @@ class ConstantType:
 
     key: Hashable
     value: Any = attrs.field(eq=False)
+    #: The functions and records in it that stand for any equal ones, so their identity is unknown.
+    stand_ins: tuple[Any, ...] = attrs.field(default=(), eq=False)
 
 
 @attrs.frozen

@@ -83,6 +83,8 @@ class Builder:
         self.root = self.block = Block()
         self.words: list[ir.Var] = []
         self.parameters: list[Parameter] = []
+        #: The addresses of the arguments' `ConstantType.stand_ins`.
+        self.stand_ins: set[int] = set()
         self.sites: list[Site] = []
         #: The range that each Python int argument must lie in, by its word.
         self.bounds: dict[ir.Var, tuple[int, int]] = {}

@@ -174,7 +174,7 @@ def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Valu
     if type(op) in operators.COMPARISONS:
         return operators.compare(b, operators.COMPARISONS[type(op)], left, right)
     if isinstance(op, ast.Is | ast.IsNot):
-        holds = operators.identical(left, right)
+        holds = operators.identical(b, left, right)
     elif own := objects.call_special(b, right, "__contains__", left):
         holds = conversions.truth(b, own)
     elif isinstance(right, Record) and right.cls is dict:

@@ -172,14 +172,17 @@ def _join_items(first: Items, second: Items) -> Items | None:
             return None
         forms = tuple(map(_join, first.forms, second.forms))
         return Items(forms, first.cls if alike else SomeTuple)
-    if first.cls is not second.cls or bool(first.finders) != bool(second.finders):
+    finders = first.finders + second.finders
+    if first.cls is not second.cls or (not finders and first.names != second.names):
         return None
-    if not first.finders and first.names != second.names:
-        return None
+    if finders and not (first.finders and second.finders):
+        # One is an argument, and the other has just its fields.
+        fields = second.names if first.finders else first.names
+        finders += (lambda name: _lacking(first.cls, name) if name in fields else None,)
     others = dict(zip(second.names, second.forms, strict=True))
     pairs = zip(first.names, first.forms, strict=True)
     shared = {name: _join(form, others[name]) for name, form in pairs if name in others}
-    return Items(tuple(shared.values()), first.cls, tuple(shared), first.finders + second.finders)
+    return Items(tuple(shared.values()), first.cls, tuple(shared), finders)
 
 
 def _changes_tuple(cls: type) -> bool:
@@ -196,8 +199,12 @@ def _discover(form: Items, name: str) -> Value | None:
     """If every path has the attribute, it was only just found, and translation will start again."""
     found = [find(name) for find in form.finders]
     if None in found and any(found):
-        return Conflict(f"a {form.cls.__name__} with '{name}'", "one without")
-    return found[0]
+        return _lacking(form.cls, name)
+    return next((each for each in found if isinstance(each, Conflict)), found[0])
+
+
+def _lacking(cls: type, name: str) -> Conflict:
+    return Conflict(f"a {cls.__name__} with '{name}'", "one without")
 
 
 def _adopt(form: Form) -> Form:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import attrs
@@ -303,12 +304,13 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
             by_identity = all("__eq__" not in vars(c) for c in type(value.value).__mro__[:-1])
             if not by_identity and not isinstance(value.value, str | np.dtype | None):
                 raise unexpected(value, "a number, a string or a dtype")
+        _check_identity_is_known(b, left.value, right.value)
         equal = fold.const(fold.COMPARISONS[op](left.value, right.value) == (op == "eq"), Type.BOOL)
     elif any(is_none(value) or isinstance(value, Instance) for value in (left, right)):
-        equal = identical(left, right)
+        equal = identical(b, left, right)
     elif any(isinstance(value, Record) and objects.is_object(value) for value in (left, right)):
         records = isinstance(left, Record) and isinstance(right, Record) and left.cls is right.cls
-        equal = identical(left, right) if records else fold.FALSE
+        equal = identical(b, left, right) if records else fold.FALSE
     else:
         raise Refusal(f"a kernel cannot compare {describe(left)} with {describe(right)}")
     return weak(equal if op == "eq" else fold.negation(equal))
@@ -351,13 +353,23 @@ def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) ->
     return Scalar(result, is_weak)
 
 
-def identical(left: Value, right: Value) -> ir.Expr:
+def _check_identity_is_known(b: Builder, *pair: object) -> None:
+    first, second = (each.__code__ if type(each) is FunctionType else type(each) for each in pair)
+    if first == second and not b.stand_ins.isdisjoint(map(id, pair)):
+        raise Refusal(
+            "equal arguments share compiled code, so it cannot tell if these two are one object",
+            "pass a string or an enum member to choose by, or define the function at top level",
+        )
+
+
+def identical(b: Builder, left: Value, right: Value) -> ir.Expr:
     """`left is right`, where that does not depend on how Python keeps numbers."""
     for value in (left, right):
         if isinstance(value, Conflict | Refused):
             raise unexpected(value, "one kind of value")
     left, right = (getattr(value, "origin", None) or value for value in (left, right))
     if isinstance(left, Static) and isinstance(right, Static):
+        _check_identity_is_known(b, left.value, right.value)
         return fold.const(left.value is right.value, Type.BOOL)
     for first, second in ((left, right), (right, left)):
         is_unique = isinstance(first, Static) and (is_none(first) or first.value is NotImplemented)

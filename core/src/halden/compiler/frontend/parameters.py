@@ -58,6 +58,7 @@ def declare(b: Builder, name: str, kind: Argument) -> Value:
         case RecordType():
             return _record(b, name, kind)
         case ConstantType():
+            b.stand_ins.update(map(id, kind.stand_ins))
             return constant(kind.value, name)
         case RefusedType():
             return Refused(f"'{name}' {kind.reason}")

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NoReturn, cast, overload
 
 import attrs
@@ -151,8 +151,16 @@ class PythonKernel(Kernel):
 class BoundKernel(BoundHandle, PythonKernel):
     """A kernel that is a method, with its instance or class as `__self__`."""
 
+    @property
+    def __self__(self) -> Any:
+        return self._receiver[0]
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(self._function, self))
+
     def __getattr__(self, name: str) -> Any:
-        return self._receiver[0] if name == "__self__" else getattr(self._unbound, name)
+        return getattr(self._unbound, name)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.__name__} of a {type(self.__self__).__name__}>"

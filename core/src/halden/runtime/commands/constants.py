@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import struct
+import sys
 from collections.abc import Hashable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from halden.compiler.arguments import ConstantType
 from halden.runtime.commands import compound
 from halden.runtime.commands.compound import MAX_DEPTH, MAX_PARTS, Constant
 
@@ -43,6 +45,8 @@ def unwrap(value: Any) -> Any:
 def is_settled(value: Any) -> bool:
     """Whether a record or a constant is sure to be passed in the same way at every call."""
     immutable = int | float | complex | np.dtype | enum.Enum
+    if type(value) is FunctionType:
+        return not _is_replaceable(value)
     return type(value) in _COMPARABLE or isinstance(value, immutable)
 
 
@@ -69,6 +73,8 @@ def key_of(value: Any) -> Hashable:
     cls = type(value)
     if cls in _COMPARABLE:
         return cls, value
+    if cls is FunctionType and not _is_replaceable(value):
+        return cls, value
     try:
         return _Keys().of(value, 0)
     except _TooLargeError:
@@ -80,6 +86,7 @@ class _Keys:
         self._left = MAX_PARTS
         #: The functions so far, each with its number, since one may refer to itself.
         self._functions: dict[FunctionType, int] = {}
+        self.stand_ins: list[Any] = []
 
     def of(self, value: Any, depth: int) -> Hashable:
         cls = type(value)
@@ -87,10 +94,13 @@ class _Keys:
             return cls, value
         if cls is float or cls is complex:
             return cls, _pack(value.real, value.imag)
-        if cls is FunctionType and not _assigns_to_cells(value):
+        if cls is FunctionType:
+            if not _is_replaceable(value):
+                return cls, value
             if value in self._functions:
                 return cls, self._functions[value]
             self._functions[value] = len(self._functions)
+            self.stand_ins.append(value)
             code = value.__code__, value.__name__, _Identity(value.__globals__)
             cells = [*map(_contents, value.__closure__ or ())]
             named = value.__kwdefaults__ or {}, vars(value)
@@ -108,6 +118,7 @@ class _Keys:
         if isinstance(value, np.generic) and cls is value.dtype.type:
             return cls, value.dtype, value.tobytes()
         if _is_frozen(cls):
+            self.stand_ins.append(value)
             return cls, self._all((), depth, compound.attributes(value))
         return _Identity(value)
 
@@ -122,12 +133,15 @@ class _Keys:
         return tuple(keys)
 
 
-def snapshot(value: Any) -> Any:
-    """An equal value whose closures have cells of their own, which nothing will rebind.
+def describe(value: Any) -> ConstantType:
+    """With an equal value whose closures have cells of their own, which nothing will rebind.
 
     Code compiled from the original would be stale as soon as, say, a loop variable moved on.
     """
-    return value if type(key_of(value)) is _Identity else _copy(value, {})
+    if type(key_of(value)) is _Identity:
+        return ConstantType(_Identity(value), value)
+    keys, copy = _Keys(), _copy(value, {})
+    return ConstantType(keys.of(copy, 0), copy, tuple(keys.stand_ins))
 
 
 def _copy(value: Any, copies: dict[FunctionType, FunctionType]) -> Any:
@@ -139,7 +153,7 @@ def _copy(value: Any, copies: dict[FunctionType, FunctionType]) -> Any:
         return partial
     if _is_bare_tuple(value):
         return compound.with_items(value, [_copy(x, copies) for x in compound.items_of(value)])
-    if cls is not FunctionType or not value.__closure__ or _assigns_to_cells(value):
+    if cls is not FunctionType or not value.__closure__ or not _is_replaceable(value):
         return value
     if value not in copies:
         cells = tuple(CellType() for _ in value.__closure__)
@@ -176,9 +190,15 @@ def _is_frozen(cls: type) -> bool:
     return bool(getattr(getattr(cls, "__dataclass_params__", None), "frozen", False))
 
 
-def _assigns_to_cells(function: FunctionType) -> bool:
-    """Such a function can only be for `hal.hostcall`, which must run the original."""
-    return function.__closure__ is not None and _has_nonlocal(function.__code__)
+def _is_replaceable(function: FunctionType) -> bool:
+    """Whether an equal function may stand in for it. One that a module defines is itself.
+
+    One that assigns to its cells can only be for `hal.hostcall`, which must run the original.
+    """
+    module = getattr(sys.modules.get(function.__module__), "__dict__", function.__globals__)
+    if "<" not in function.__code__.co_qualname or module.get(function.__name__) is function:
+        return False
+    return function.__closure__ is None or not _has_nonlocal(function.__code__)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,7 +9,6 @@ import numpy as np
 from halden.compiler import arguments, frontend
 from halden.compiler.arguments import (
     Argument,
-    ConstantType,
     RecordType,
     RefusedType,
     Signature,
@@ -39,6 +38,9 @@ class Description:
     ) -> None:
         #: Whether the kernel read an attribute that the call did not pass.
         self._discovered = False
+        #: The records by place, until the translation is done. Its garbage has cycles, which must
+        #: not keep their arrays alive.
+        self._records: dict[Place, Any] = dict(flat.objects) if flat else {}
         reader = _Reader(flat or Flat(), iter(leaves), self._discover)
         self.signature = Signature(tuple(map(reader.argument, places)), rank, size)
         #: The `Flat.key` of the calls that have this signature.
@@ -54,15 +56,18 @@ class Description:
             if self._discovered:
                 return None
             raise
+        finally:
+            self._records.clear()
         return None if self._discovered else translation
 
-    def _discover(self, form: Form, record: Any, name: str) -> Argument | None:
+    def _discover(self, form: Form, name: str) -> Argument | None:
         is_slot = name in compound.members(form.cls)
         if name in form.names or not (is_slot or form.has_dict):
             return None
         self._discovered = True
         place, flat = form.learn(name), Flat()
-        flat.add_all([place], [compound.attribute(record, name)])
+        flat.add_all([place], [compound.attribute(self._records[form.place], name)])
+        self._records |= flat.objects
         for number in flat.foreign:
             # Only a call can borrow it. This ends the translation, and the next one has the array.
             if not isinstance(flat.leaves[number], np.ndarray | ScalarSlot):
@@ -78,7 +83,7 @@ class _Reader:
         self,
         flat: Flat,
         leaves: Iterator[Any],
-        discover: Callable[[Form, Any, str], Argument | None],
+        discover: Callable[[Form, str], Argument | None],
     ) -> None:
         self._objects, self._leaves, self._discover = flat.objects, leaves, discover
         self.entries = {place_of(entry): entry for entry in flat.key}
@@ -93,7 +98,7 @@ class _Reader:
         if isinstance(entry, Form):
             pairs = zip(entry.names, entry.places, strict=True)
             items = {name: self.argument(at) for name, at in pairs if not self.is_absent(at)}
-            discover = functools.partial(self._discover, entry, self._objects[place])
+            discover = functools.partial(self._discover, entry)
             return RecordType(entry.cls, (*items,), (*items.values(),), functools.cache(discover))
         form, detail = entry
         if isinstance(detail, str):
@@ -109,9 +114,9 @@ class _Reader:
                 number: Argument = detail
                 return number
         # Its key is made again, since another thread may have changed a cell meanwhile.
-        value = constants.snapshot(self._objects[place])
-        self.entries[place] = form, constants.key_of(value)
-        return ConstantType(self.entries[place][1], value)
+        constant = constants.describe(self._objects[place])
+        self.entries[place] = form, constant.key
+        return constant
 
 
 def _leaf(value: Any, name: str) -> Argument:
