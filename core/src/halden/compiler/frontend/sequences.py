@@ -33,9 +33,7 @@ from halden.compiler.frontend.values import (
 from halden.compiler.signature import Type
 
 ZERO, ONE = fold.index(0), fold.index(1)
-#: The difference of two numbers below this in size is an int64.
-_MODEST = 1 << 62
-_INT64_MAX = fold.index(fold.limits(Type.I64)[1])
+_INT64_MIN, _INT64_MAX = map(fold.index, fold.limits(Type.I64))
 
 
 def product(extents: Iterable[ir.Expr]) -> ir.Expr:
@@ -181,16 +179,25 @@ def counting(b: Builder, start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> Range:
     capped = fold.select(fold.compare("lt", length, 0), _INT64_MAX, length)
     exact = fold.select(fold.compare("lt", low, high), capped, ZERO)
     # The passes can reason about the plain formula, and drop the other where they prove it idle.
-    ends = (low, high) if isinstance(step, ir.Const) and abs(step.value) < _MODEST else None
-    modest = functools.reduce(
-        functools.partial(fold.binary, "and"), map(_is_modest, ends or (low, high, step))
-    )
-    count = fold.select(modest, _steps(distance, stride), exact)
+    plain = fold.binary("and", _is_near(low, high), fold.compare("gt", step, _INT64_MIN))
+    count = fold.select(plain, _steps(distance, stride), exact)
     return Range(start, step, b.bind(count, "count"), length)
 
 
-def _is_modest(value: ir.Expr) -> ir.Expr:
-    above, below = fold.compare("gt", value, -_MODEST), fold.compare("lt", value, _MODEST)
+def _is_near(low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    """A test under which `high - low` and `high - low - 1` do not wrap."""
+    most = int(_INT64_MAX.value)
+    if isinstance(low, ir.Const):
+        return _within(high, int(low.value) - most, int(low.value) + most)
+    if isinstance(high, ir.Const):
+        return _within(low, int(high.value) - most, int(high.value) + most)
+    half = most // 2
+    return fold.binary("and", _within(low, -half, half), _within(high, -half, half))
+
+
+def _within(value: ir.Expr, least: int, most: int) -> ir.Expr:
+    above = fold.compare("ge", value, least) if least > _INT64_MIN.value else fold.TRUE
+    below = fold.compare("le", value, most) if most < _INT64_MAX.value else fold.TRUE
     return fold.binary("and", above, below)
 
 

@@ -177,6 +177,8 @@ class Region:
         elif op in ("and", "or"):
             for arg in args:
                 self.settle(arg, wish, depth - 1)
+        elif op in ("lt", "le") and args[0].type is Type.I64 and any(map(_is_remote, args)):
+            self._order(condition, (args[0].constant or 0) < (args[1].constant or 0))
         elif op in ("lt", "le", "eq", "ne") and args[0].type is Type.I64:
             for moving, limit in (args, args[::-1]):
                 if self._is_boundary(moving, limit):
@@ -482,3 +484,8 @@ class Region:
 
 def _static_span(form: Linear) -> Span:
     return Facts(Scope()).form_span(form)
+
+
+def _is_remote(value: Value) -> bool:
+    """Whether it is a constant so far from zero that a test against it is one for overflow."""
+    return abs(value.constant or 0) > 4 * _TERM_LIMIT
