@@ -35,6 +35,15 @@ def put_all(out, *values):
     out[0] = sum(values)
 
 
+class Filler:
+    @hal.kernel
+    def fill(self, out):
+        out[0] = 1
+
+
+fill = Filler().fill
+
+
 @hal.kernel
 def ask(out):
     out[0] = hal.hostcall(input, returns="int64")
@@ -205,6 +214,7 @@ def test_a_bundle_is_reproducible_and_names_no_directory(build, halden, tmp_path
         (["source.py", "-k", "put(int)"], "2 parameters: out, value"),
         (["source.py", "-k", "put(complex64[:], int)"], "argument 'out' is complex64[:], but a"),
         (["source.py", "-k", "put(int8[:], (int, None))"], "argument 'value' is (int, None)"),
+        (["source.py", "-k", "fill(int8[:])"], "argument 'self' is bound to a Filler"),
         (["source.py", "-k", "put(float128[:], int)"], "float128[:] is not a type"),
         (["source.py", "-k", "put_all(int8[:], int, int)"], "argument 'values' is *values"),
         (["source.py", "-k", PUT, "-t", "cpu:z80"], "z80"),

@@ -37,7 +37,7 @@ class ScalarSlot:
 
 
 def scalar_type(value: Any) -> ScalarType | None:
-    cls = type(value)
+    cls: Any = type(value)
     if cls in _SCALARS:
         return _SCALARS[cls]
     base = next((base for base in cls.__mro__ if base in _SCALARS), None)
@@ -48,7 +48,8 @@ def leaf_type(value: Any, name: str) -> Argument:
     if isinstance(value, View):
         if value.layout.kind is None:
             raise TypeError(f"{name} {array_refusal(value.layout)}")
-        return value.layout.kind
+        array: Argument = value.layout.kind
+        return array
     kind = value.kind if isinstance(value, ScalarSlot) else scalar_type(value)
     if kind is None:
         raise TypeError(f"{name} is a {type(value).__name__} that does not export its memory")

@@ -78,7 +78,10 @@ _CONSTANTS = NoneType, str, type, enum.Enum, np.dtype, np.finfo, np.iinfo, Modul
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_of(cls: type) -> Kind:
+def kind_of(cls: Any) -> Kind:
+    is_scalar = scalar_base(cls) is not None
+    if is_scalar or _number_type(cls):
+        return REFUSED if dtypes.overrides_number(cls) else SCALAR if is_scalar else NUMBER
     if issubclass(cls, Memory | View):
         return ARRAY
     speaks_dlpack = _defines(cls, "__dlpack__") and _defines(cls, "__dlpack_device__")
@@ -86,8 +89,6 @@ def kind_of(cls: type) -> Kind:
         return FOREIGN
     if _defines(cls, "__cuda_array_interface__"):
         return FOREIGN
-    if scalar_base(cls) or _number_type(cls):
-        return REFUSED if dtypes.overrides_number(cls) else SCALAR if scalar_base(cls) else NUMBER
     if cls is NumberSlot:
         return NUMBER
     if cls is Fields or issubclass(cls, np.void):

@@ -9,7 +9,6 @@ import enum
 import functools
 import struct
 import sys
-from collections.abc import Hashable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any
 
@@ -69,8 +68,8 @@ class _TooLargeError(Exception):
     pass
 
 
-def key_of(value: Any) -> Hashable:
-    cls = type(value)
+def key_of(value: Any) -> Any:
+    cls: Any = type(value)
     if cls in _COMPARABLE:
         return cls, value
     if cls is FunctionType and not _is_replaceable(value):
@@ -88,8 +87,8 @@ class _Keys:
         self._functions: dict[FunctionType, int] = {}
         self.stand_ins: list[Any] = []
 
-    def of(self, value: Any, depth: int) -> Hashable:
-        cls = type(value)
+    def of(self, value: Any, depth: int) -> Any:
+        cls: Any = type(value)
         if cls in _COMPARABLE:
             return cls, value
         if cls is float or cls is complex:
@@ -122,7 +121,7 @@ class _Keys:
             return cls, self._all((), depth, compound.attributes(value))
         return _Identity(value)
 
-    def _all(self, items: Any, depth: int, *named: dict[str, Any]) -> Hashable:
+    def _all(self, items: Any, depth: int, *named: dict[str, Any]) -> Any:
         self._left -= len(items) + sum(map(len, named))
         if self._left < 0 or depth > MAX_DEPTH:
             raise _TooLargeError
@@ -145,10 +144,11 @@ def describe(value: Any) -> ConstantType:
 
 
 def _copy(value: Any, copies: dict[FunctionType, FunctionType]) -> Any:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is functools.partial:
         named = {name: _copy(item, copies) for name, item in value.keywords.items()}
-        partial = functools.partial(*[_copy(x, copies) for x in (value.func, *value.args)], **named)
+        function, *args = [_copy(each, copies) for each in (value.func, *value.args)]
+        partial = functools.partial(function, *args, **named)
         vars(partial).update(vars(value))
         return partial
     if _is_bare_tuple(value):

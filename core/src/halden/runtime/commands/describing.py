@@ -125,7 +125,8 @@ def _leaf(value: Any, name: str) -> Argument:
     layout = dense(value.shape, value.dtype)
     if layout.kind is None:
         raise TypeError(f"{name} {array_refusal(layout)}")
-    return layout.kind
+    kind: Argument = layout.kind
+    return kind
 
 
 def _check_words(places: Sequence[Place], signature: Signature) -> None:

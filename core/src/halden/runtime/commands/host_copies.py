@@ -3,7 +3,6 @@
 from types import MethodType
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from halden.runtime.base.waiting import FOREVER
@@ -15,8 +14,11 @@ from halden.runtime.memory.elements import is_foreign, view_of
 from halden.runtime.ordering.queue_state import QueueState
 from halden.runtime.ordering.storage import View
 
-#: Values that hold no array, and so cost nothing to copy.
-_CHEAP = Kind.SCALAR, Kind.NUMBER, Kind.CONSTANT, Kind.REFUSED
+
+def _is_cheap(value: Any) -> bool:
+    """Whether it holds no array, and so costs nothing to copy."""
+    cls: type = type(value)
+    return compound.kind_of(cls) in (Kind.SCALAR, Kind.NUMBER, Kind.CONSTANT, Kind.REFUSED)
 
 
 class HostCopies:
@@ -59,8 +61,6 @@ class HostCopies:
             return {name: self.of(x, place.inner(f"[{name!r}]")) for name, x in value.items.items()}
         if cls is MethodType:
             return MethodType(value.__func__, self.of(value.__self__, place.inner(".__self__")))
-        if isinstance(value, np.void):
-            return value.copy()
         return self._copy_record(value, place) if kind is Kind.RECORD else constants.unwrap(value)
 
     def _copy_record(self, record: Any, place: Place) -> Any:
@@ -68,7 +68,7 @@ class HostCopies:
         cls: type = type(record)
         declared = () if place.path == "self" else compound.declared_fields(cls)
         unread = compound.attributes(record)
-        now = [n for n, x in unread.items() if n in declared or compound.kind_of(type(x)) in _CHEAP]
+        now = [n for n, x in unread.items() if n in declared or _is_cheap(x)]
 
         def load(name: str) -> None:
             item = self.of(unread[name], place.inner(f".{name}"))

@@ -257,7 +257,7 @@ class Variants:
         """The last call's variant, if it takes these arguments too. It appends their leaves."""
         key: tuple[Any, ...]
         variant: Variant | None
-        key, variant, _ = self._last
+        key, variant = self._last[0], self._last[1]
         if variant is None or variant.patterns is None:
             return None
         same: bool = key[0] is device and key[1] == rank and key[2] == size

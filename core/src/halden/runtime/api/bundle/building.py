@@ -9,13 +9,13 @@ from pathlib import Path
 import attrs
 
 from halden.compiler import ir
-from halden.compiler.arguments import Signature
+from halden.compiler.arguments import RefusedType, Signature
 from halden.compiler.translation import Translation
 from halden.errors import DriverUnavailableError, UnsupportedError
 from halden.records import Feature, Frame
 from halden.runtime.api.bundle.layout import Bundle, ExportedKernel, Overload, Target
 from halden.runtime.api.bundle.notation import check_plain, format_signature
-from halden.runtime.api.kernel import PythonKernel, translate
+from halden.runtime.api.kernel import BoundKernel, PythonKernel, translate
 from halden.runtime.base import registry
 from halden.runtime.commands.call import caller_of
 from halden.runtime.commands.compiling import compile_cached, emulates_float64
@@ -64,6 +64,9 @@ def _emulates_float64(translation: Translation, target: Target) -> bool:
 
 def _translate(name: str, kernel: PythonKernel, signature: Signature) -> Translation:
     parameters = caller_of(kernel).parameters.parameters
+    if isinstance(kernel, BoundKernel):
+        bound = RefusedType(f"is bound to a {type(kernel.__self__).__name__}")
+        signature = attrs.evolve(signature, arguments=(bound,))
     check_plain(name, caller_of(kernel).parameters, signature)
     if len(signature.arguments) != len(parameters):
         raise ValueError(
