@@ -9,6 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 
+import halden as hal
 from halden.compiler import frontend, intrinsics, status
 from halden.compiler.arguments import Signature
 from halden.compiler.evaluator import PreparedKernel
@@ -111,3 +112,28 @@ def as_python():
             return next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
 
     return call
+
+
+@pytest.fixture
+def agree(capsys):
+    """`agree(function, *args, over=1)` runs it on the mock device and as plain Python.
+
+    Both must print the same text, and leave the same bytes in each array. It gives that text.
+    """
+
+    def run(function, *args, over=1):
+        kernel, results = hal.kernel(function), []
+        with hal.use("mock"):
+            for launch in (kernel, kernel.interpret):
+                placed = [hal.array(a) if isinstance(a, np.ndarray) else a for a in args]
+                launch(*placed, over=over)
+                hal.synchronize()
+                arrays = [a.numpy() for a in placed if isinstance(a, hal.Array)]
+                results.append((capsys.readouterr().out, arrays))
+        (text, found), (wanted_text, wanted) = results
+        assert text.splitlines() == wanted_text.splitlines()
+        for array, expected in zip(found, wanted, strict=True):
+            np.testing.assert_array_equal(array, expected, strict=True)
+        return text
+
+    return run

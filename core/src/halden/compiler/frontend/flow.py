@@ -11,6 +11,7 @@ from halden.compiler.frontend import elements, fold, forms
 from halden.compiler.frontend.blocks import Block, Branch, is_pure
 from halden.compiler.frontend.builder import Builder, PathEnded
 from halden.compiler.frontend.values import (
+    FLOATS,
     Complex,
     Edge,
     Either,
@@ -183,12 +184,19 @@ def dispatch(b: Builder, operation: Callable[..., Value], *operands: Value) -> V
 
     def given(value: Value) -> Arm:
         known = [value if operand is either else operand for operand in operands]
-        return lambda: dispatch(b, operation, *known)
+        return lambda: _unadoptable(dispatch(b, operation, *known))
 
     taken = fold.compare("eq", either.tag, tag_of(option.kind))
     # The float64 path is there to keep Python's meaning, and is usually the rare one.
     with b.incidental_float64(either.mixes_widths):
         return branch(b, taken, given(option), given(rest), speculate=not either.mixes_widths)
+
+
+def _unadoptable(value: Value) -> Value:
+    """The join after a dispatch is none of the user's, so no constant changes its type there."""
+    if isinstance(value, Scalar) and not value.fits.isdisjoint(FLOATS):
+        return attrs.evolve(value, fits=value.fits - FLOATS)
+    return value
 
 
 def towards(value: Value, kind: Kind) -> Value:

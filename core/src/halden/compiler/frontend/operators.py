@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from types import UnionType
 from typing import Any
 
 import attrs
@@ -192,11 +193,20 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
     left, right = elements.operand(b, left), elements.operand(b, right)
     if result := _overloaded(b, _method_name(ufunc), _method_name(ufunc, "r"), left, right):
         return result
-    if any(isinstance(value, Record | Instance) for value in (left, right)):
+    # A subclass's method hides the tuple's own, even if it gives NotImplemented.
+    declined = objects.special(b, left, _method_name(ufunc)) or (
+        ufunc is np.multiply and objects.special(b, right, "__rmul__")
+    )
+    if declined or any(isinstance(value, Record | Instance) for value in (left, right)):
         raise Refusal(
             f"this operator does not take {describe(left)} and {describe(right)}",
             f"give the class the method {_method_name(ufunc)} or {_method_name(ufunc, 'r')}",
         )
+    match left, right:
+        case Static(type() | UnionType() as x), Static(type() | UnionType() | None as y) if (
+            ufunc is np.bitwise_or
+        ):
+            return Static(x | y)
     if ufunc is np.matmul:
         raise Refusal("a kernel has no `@` but that of a class", "loop over the elements")
     if isinstance(left, Tuple) or isinstance(right, Tuple):

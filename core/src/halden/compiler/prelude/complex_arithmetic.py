@@ -25,13 +25,14 @@ def multiply(x: Real, y: Real, u: Real, v: Real) -> Parts:
 
 def _smith(x: Real, y: Real, u: Real, v: Real) -> tuple[Real, Real, Real]:
     """A quotient as two numerators and a denominator. It squares nothing, which could overflow."""
-    if abs(u) >= abs(v):
-        if u == 0:
-            return x, y, abs(u)
-        ratio = v / u
-        return x + y * ratio, y - x * ratio, u + v * ratio
-    ratio = u / v
-    return x * ratio + y, y * ratio - x, v + u * ratio
+    flat = abs(u) >= abs(v)
+    p, q, large, small = (x, y, u, v) if flat else (y, x, v, u)
+    if large == 0 and flat:
+        return x, y, abs(u)
+    ratio = small / large
+    part = p * ratio
+    left, right = (q, part) if flat else (part, q)
+    return p + q * ratio, left - right, large + small * ratio
 
 
 def divide(x: Real, y: Real, u: Real, v: Real) -> Parts:

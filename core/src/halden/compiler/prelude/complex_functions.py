@@ -1,7 +1,8 @@
 """Elementary functions of complex numbers, with the branch cuts and special values of C's annex G.
 
-A function takes `x + iy` as parts that are both float32 or both float64. The inverse functions and
-`tanh` use the formulas of W. Kahan's "Branch Cuts for Complex Elementary Functions".
+A function takes `x + iy` as parts that are both float32 or both float64. No run-time choice is
+between two Python floats, since that would bring float64 into a float32 function. The inverse
+functions and `tanh` use Kahan's formulas, which keep the sign of zero on the cuts.
 """
 
 import math
@@ -15,6 +16,10 @@ _MAX_PRODUCT = 100
 _LN2 = math.log(2)
 
 
+def _zero(like: Real) -> Parts:
+    return like.dtype.type(0), like.dtype.type(0)
+
+
 def _huge(x: Real) -> Real:
     """Past this, adding one changes no square; yet its own square is finite."""
     return 2.0**30 if x.dtype == np.float32 else 2.0**60
@@ -26,7 +31,7 @@ def _scale(x: Real, y: Real) -> Real:
     size = np.maximum(abs(x), abs(y))
     if size > info.max / 4:
         return x.dtype.type(1 / 4)
-    return x.dtype.type(2.0**60 if size < info.tiny * 2.0**24 else 1.0)
+    return x.dtype.type(2**60) if size < info.tiny * 2.0**24 else 1.0
 
 
 def sqrt(x: Real, y: Real) -> Parts:
@@ -54,15 +59,12 @@ def exp(x: Real, y: Real) -> Parts:
     size = np.exp(x * 0.5 if steep else x)
     rest = size if steep else 1.0
     if np.isinf(x) and not np.isfinite(y):
-        return (0.0, 0.0) if x < 0 else (x, math.nan)
+        return _zero(x) if x < 0 else (x, math.nan)
     return size * np.cos(y) * rest, _times(rest, _times(size, np.sin(y)))
 
 
 def exp2(x: Real, y: Real) -> Parts:
-    size = np.exp2(x)
-    if np.isinf(x) and not np.isfinite(y):
-        return (0.0, 0.0) if x < 0 else (x, math.nan)
-    return size * np.cos(y * _LN2), _times(size, np.sin(y * _LN2))
+    return exp(x * _LN2, y * _LN2)
 
 
 def expm1(x: Real, y: Real) -> Parts:
@@ -76,8 +78,8 @@ def phase(x: Real, y: Real) -> Real:
 
 def rect(r: Real, angle: Real) -> Parts:
     if (r == 0 or np.isinf(r)) and not np.isfinite(angle):
-        return (0.0, 0.0) if r == 0 else (math.inf, math.nan)
-    return r * np.cos(angle), _times(r, np.sin(angle)) * (np.sign(r) if angle == 0 and r < 0 else 1)
+        return _zero(r) if r == 0 else (math.inf, math.nan)
+    return r * np.cos(angle), angle * np.copysign(1, r) if angle == 0 else r * np.sin(angle)
 
 
 def _log_size(x: Real, y: Real) -> Real:
@@ -111,7 +113,7 @@ def power(x: Real, y: Real, u: Real, v: Real) -> Parts:
     if u == 0 and v == 0:
         return 1.0, 0.0
     if x == 0 and y == 0:
-        return (0.0, 0.0) if u > 0 else (math.nan, math.nan)
+        return _zero(x) if u > 0 else (math.nan, math.nan)
     if v == 0 and u == np.floor(u) and abs(u) < _MAX_PRODUCT:
         return _whole_power(x, y, np.int32(u))
     return exp(*multiply(u, v, *log(x, y)))
@@ -152,14 +154,16 @@ def sinh(x: Real, y: Real) -> Parts:
 def cosh(x: Real, y: Real) -> Parts:
     odd, even, rest = _hyperbolic(x)
     if (x == 0 or np.isinf(x)) and not np.isfinite(y):
-        return (math.nan, 0.0) if x == 0 else (math.inf, math.nan)
+        return (math.nan, x) if x == 0 else (abs(x), math.nan)
     imag = y * np.copysign(1, x) if y == 0 else odd * np.sin(y) * rest
     return even * np.cos(y) * rest, imag
 
 
 def tanh(x: Real, y: Real) -> Parts:
     if not np.isfinite(y):
-        return (np.sign(x), 0.0) if np.isinf(x) else (x if x == 0 else math.nan, math.nan)
+        return (
+            (np.sign(x), x.dtype.type(0)) if np.isinf(x) else (x if x == 0 else math.nan, math.nan)
+        )
     tangent = np.tan(y)
     secant2 = 1 + tangent * tangent
     if abs(x) > (9 if x.dtype == np.float32 else 20):

@@ -38,3 +38,18 @@ def edge_values(dtype):
     info = np.iinfo(dtype)
     values = [0, 1, 2, 3, 7, info.bits - 1, info.bits, info.max - 1, info.max]
     return np.array(values + ([-1, -2, -7, info.min] if info.min else [info.max // 2 + 1]), dtype)
+
+
+def complex_error(found, wanted):
+    """The distance between each pair, in units of the last place of the larger part of `wanted`.
+
+    It is infinite if an infinite or nan part differs. Beside a nan, C leaves the sign open.
+    """
+    info = np.finfo(wanted.dtype)
+    x, y = (np.stack([z.real, z.imag]).astype("float64") for z in (found, wanted))
+    with np.errstate(all="ignore"):
+        x, y = (np.where(np.isnan(wanted), abs(parts), parts) for parts in (x, y))
+        same = (x == y) | (np.isnan(x) & np.isnan(y))
+        size = np.where(np.isfinite(y), abs(y), 0).max(axis=0).clip(info.tiny)
+        errors = np.where(same, 0, abs(x - y) / size / info.eps).max(axis=0)
+    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
