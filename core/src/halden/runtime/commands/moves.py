@@ -29,7 +29,7 @@ def fill(device: DeviceState, dst: View, pattern: bytes) -> list[Step]:
     dst.use(device, UPDATE, "dst")
     if not layout.size:
         return []
-    if strided_moves.unit_of(layout) % len(pattern) == 0:
+    if strided_moves.unit_of(dst) % len(pattern) == 0:
         return strided_moves.fill(device, dst, pattern)
     # No one store can write the pattern, so every element is a copy of one.
     element = allocate(device, "device", dense(layout.dtype.itemsize, "uint8"), None)

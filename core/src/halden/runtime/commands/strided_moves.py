@@ -12,10 +12,14 @@ from halden.compiler.signature import MAX_RANK
 from halden.compiler.translation import Options
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.element_types import field_runs
-from halden.runtime.base.layout import Layout, strided
+from halden.runtime.base.layout import MAX_UNIT, Layout, strided
+from halden.runtime.commands.slots import SlotStorage
 from halden.runtime.commands.variant import LaunchStep, Variants, variants_of
 from halden.runtime.ordering.issue import Step
 from halden.runtime.ordering.storage import View
+
+#: An element of no more units moves in a pass for each, since short rows leave vectors empty.
+_FEW_UNITS = 4
 
 
 def strided_copy(dst: Any, src: Any) -> None:
@@ -36,14 +40,17 @@ def is_copy(step: Step) -> bool:
     return isinstance(step, LaunchStep) and step.variant in _built_in(strided_copy)
 
 
-def unit_of(layout: Layout) -> int:
-    """The most bytes that one store can write, anywhere in its elements."""
-    return math.gcd(layout.unit, *[edge for run in _runs(layout) for edge in run])
+def unit_of(view: View) -> int:
+    """The most bytes that one access can take, anywhere in its elements."""
+    layout, edges = view.layout, [edge for run in _runs(view.layout) for edge in run]
+    # The address of a slot is not that of its bindings.
+    known = layout.unit if isinstance(view.storage, SlotStorage) else MAX_UNIT
+    return math.gcd(known, view.storage.block.address + view.offset, *layout.strides, *edges)
 
 
 def fill(device: DeviceState, dst: View, pattern: bytes) -> list[Step]:
     """The pattern's length must divide `unit_of`."""
-    unit, steps = unit_of(dst.layout), []
+    unit, steps = unit_of(dst), []
     bits = np.frombuffer(pattern * (unit // len(pattern)), f"u{unit}")[0]
     for run in _runs(dst.layout):
         for (piece,) in _pieces([dst], unit, run):
@@ -52,7 +59,7 @@ def fill(device: DeviceState, dst: View, pattern: bytes) -> list[Step]:
 
 
 def copy(device: DeviceState, dst: View, src: View) -> list[Step]:
-    unit, steps = min(unit_of(dst.layout), src.layout.unit), []
+    unit, steps = min(unit_of(dst), unit_of(src)), []
     for run in _runs(dst.layout):
         for pair in _pieces([dst, src], unit, run):
             steps += _built_in(strided_copy).steps(device, pair, pair[0].layout.shape)
@@ -77,6 +84,8 @@ def _pieces(views: list[View], unit: int, run: tuple[int, int]) -> Iterator[list
             axes[-1] = axes[-1][0] * extent, steps
         elif extent > 1:
             axes.append((extent, steps))
+    if axes and axes[-1][0] == shape[-1] <= _FEW_UNITS:
+        axes.insert(0, axes.pop())
     outer, inner = axes[:-MAX_RANK], axes[-MAX_RANK:] or [(1, (unit,) * len(views))]
     extents, dtype = tuple(extent for extent, _ in inner), np.dtype(f"u{unit}")
     for index in np.ndindex(*(extent for extent, _ in outer)):
