@@ -6,6 +6,7 @@ etc/OpenCL/vendors). A row says if its peer is absent.
 """
 
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -319,6 +320,30 @@ def lavapipe(table, name, title, make_peer):
         table.compare(name, launch_and_wait(), repeated(title, call, counted(read)), target=1.0)
 
 
+def prices(table, name, dtype):
+    """The mean of max(exp(z) - 1, 0) for normal z, as in pricing an option."""
+    paths, steps = 4096, 1024
+    exact = math.exp(0.5) * (1 + math.erf(0.5**0.5)) / 2 - 0.5
+    means, rng, found = hal.empty(paths, dtype), np.random.Generator(np.random.Philox(0)), []
+
+    def with_numpy():
+        # In pieces that stay in the cache.
+        pieces = (rng.standard_normal(16 * steps, dtype) for _ in range(paths // 16))
+        found[:] = [np.maximum(np.exp(z) - 1, 0).mean() for z in pieces]
+
+    table.compare(
+        name,
+        ours(
+            lambda: kernels.payoffs(means, 0, steps, over=paths),
+            lambda _: assert_allclose(means.numpy().mean(), exact, rtol=0.01),
+        ),
+        repeated(
+            "NumPy, one thread", with_numpy, lambda _: assert_allclose(np.mean(found), exact, 0.01)
+        ),
+        target=1.0,
+    )
+
+
 ROWS = {
     "saxpy, 32M float32": saxpy,
     "5-point stencil, 2048 x 2048": stencil,
@@ -330,6 +355,10 @@ ROWS = {
     **{f"w[j] * x, 3M in rows of {n}": functools.partial(scaled_columns, width=n) for n in (3, 30)},
     **{f"row sums, 3M in rows of {n}": functools.partial(row_sums, width=n) for n in (3, 30, 1000)},
     **{f"histogram, 3M in {n} bins": functools.partial(histogram, size=n) for n in (256, 65536)},
+    **{
+        f"Monte Carlo, 4M {t} normals": functools.partial(prices, dtype=t)
+        for t in ("float32", "float64")
+    },
     "tiny launch and wait": functools.partial(tiny_launch, workload=launch_and_wait, target=1.0),
     "tiny launch and wait, NumPy argument": functools.partial(
         tiny_launch, workload=launch_on_numpy, target=2.0

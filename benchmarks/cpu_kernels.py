@@ -78,6 +78,16 @@ def scale_columns(out, x, weights):
 
 
 @hal.kernel
+def payoffs(means, seed, steps):
+    i = hal.global_id(0)
+    rng = hal.Random(seed, i)
+    total = 0.0
+    for _ in range(steps):
+        total += max(np.exp(rng.standard_normal(means.dtype)) - 1, 0)
+    means[i] = total / steps
+
+
+@hal.kernel
 def row_sums(sums, a):
     i = hal.global_id(0)
     total = np.float32(0)

@@ -123,3 +123,41 @@ def test_bounds_may_be_numpy_integers_of_any_type():
 def test_refusals(attempt, error, text):
     with pytest.raises(error, match=text):
         attempt()
+
+
+@hal.kernel
+def sample(uniform, normal, dice, short):
+    i = hal.global_id(0)
+    rng = hal.Random(1, i)
+    for k in range(uniform.shape[1]):
+        uniform[i, k] = rng.random(np.float32)
+        normal[i, k] = rng.standard_normal(np.float32)
+        dice[i, k] = rng.integers(-(2**63), 2**62)
+        short[i, k] = rng.random(short.dtype)
+
+
+def test_the_numbers_of_many_streams_have_their_distributions():
+    with hal.use("cpu"):
+        arrays = [hal.empty((512, 512), each) for each in ("f4", "f4", "i8", "bfloat16")]
+        sample(*arrays, over=512)
+        uniform, normal, dice, short = (array.numpy() for array in arrays)
+    levels = np.vectorize(math.erf)(normal / math.sqrt(2)) / 2 + 0.5
+    pairs = (np.floor(uniform[:-1] * 16) + uniform[1:]) / 16
+    steps = (np.floor(levels[:, :-1] * 16) + levels[:, 1:]) / 16
+    # Without rejection, a third of the residues would have half of the draws.
+    residues = (dice % 3 + uniform) / 3
+    for values in (uniform, levels, pairs, steps, residues, dice / (3 * 2.0**62) + 2 / 3, short):
+        counts = np.histogram(values.astype("f8"), 256, (0, 1))[0]
+        # Chi-squared with 255 degrees of freedom is within these bounds 99.99% of the time.
+        assert 175 < ((counts - counts.mean()) ** 2).sum() / counts.mean() < 355
+
+
+def test_a_kernel_raises_for_an_empty_range_or_a_negative_seed():
+    @hal.kernel
+    def roll(out, seed, sides):
+        out[0] = hal.Random(seed).integers(sides)
+
+    with hal.use("mock"):
+        for seed, sides, text in [(-1, 6, "seed is -1"), (1, 0, "is empty")]:
+            with pytest.raises(ValueError, match=text):
+                roll(np.zeros(1, "int64"), seed, sides, over=1)

@@ -9,26 +9,34 @@ float64 gets other kernels, which have Python floats but no np.float64.
 from __future__ import annotations
 
 import argparse
+import cmath
+import collections
+import dataclasses
+import functools
 import linecache
-import math
 import random
 import sys
 import types
+import typing
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 import halden as hal
-from halden.testing.random_programs import LENGTH, RECORDS, random_values, write_program
+from halden.testing.random_expressions import LENGTH, NAMESPACE
+from halden.testing.random_programs import TOPICS, choose_topics, random_values, write_program
+from halden.testing.random_statements import INEXACT, RECORDS
 
 #: More than the widest vector of a CPU, and no multiple of any.
 ITEMS = 21
 FEATURES = frozenset({hal.Feature.FLOAT16})
 _LARGE_EVERY = 25
-_OUTPUTS = ("ints", "floats", "cells")
+_OUTPUTS = ("ints", "floats", "cells", "table")
+_INPUTS = slice(3, 7)
+_IMPORTS = {each.__name__: each for each in (cmath, collections, dataclasses, functools, typing)}
 _EXPECTED = (IndexError, KeyError, OverflowError, ValueError)
 
 
@@ -40,36 +48,46 @@ class Case:
     source: str
     function: Callable[..., None]
     args: tuple[Any, ...]
+    #: None, or an array that the kernel reads and writes. It is among the further arguments.
+    table: Any
     outputs: tuple[Any, ...]
     #: The exception of each work item that raised one.
     errors: dict[int, Exception]
 
 
 def _define(source: str, name: str, intrinsics: object) -> Any:
-    namespace: dict[str, Any] = {"np": np, "math": math, "hal": intrinsics}
+    namespace: dict[str, Any] = {**NAMESPACE, **_IMPORTS, "__name__": name, "hal": intrinsics}
     with warnings.catch_warnings(action="ignore"):
         exec(compile(source, name, "exec", dont_inherit=True), namespace)
     return namespace["kernel"]
 
 
-def _run_in_python(source: str, args: Sequence[Any]) -> dict[int, Exception]:
+def _all_arguments(function: Any, args: Sequence[Any], table: Any) -> tuple[list[Any], Any]:
+    further, named = function.__globals__["further"](*args[_INPUTS], table)
+    return [*args, *further], named
+
+
+def _run_in_python(source: str, args: Sequence[Any], table: Any) -> dict[int, Exception]:
     errors: dict[int, Exception] = {}
-    intrinsics = types.SimpleNamespace()
+    intrinsics = types.SimpleNamespace(Random=hal.Random, constant=lambda value: value)
     function = _define(source, "<plain Python>", intrinsics)
+    positional, named = _all_arguments(function, args, table)
     for item in range(ITEMS):
         intrinsics.global_id = lambda axis, item=item: item
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                function(*args)
+                function(*positional, **named)
         except _EXPECTED as error:
             errors[item] = error
     return errors
 
 
-def make_case(seed: int, float64: bool = True) -> Case:
-    rng = random.Random(seed)
+def make_case(seed: int, float64: bool = True, topics: Sequence[str] | None = None) -> Case:
+    """By default, the seed also chooses the kernel's topics."""
+    rng, large = random.Random(seed), seed % _LARGE_EVERY == 0
+    chosen = choose_topics(rng, large)
     while True:
-        program = write_program(rng, large=seed % _LARGE_EVERY == 0, float64=float64)
+        program = write_program(rng, large, chosen if topics is None else topics, float64)
         blank = (
             np.zeros((ITEMS, RECORDS), "int64"),
             np.zeros((ITEMS, RECORDS)) if float64 else np.zeros((ITEMS, RECORDS, 3), "float32"),
@@ -78,24 +96,29 @@ def make_case(seed: int, float64: bool = True) -> Case:
         shapes = [(LENGTH, LENGTH), *[(LENGTH,)] * (len(program.inputs) - 1)]
         inputs = [random_values(rng, *each) for each in zip(program.inputs, shapes, strict=True)]
         scalars = rng.randint(1, 9), rng.uniform(-3, 3), np.int32(rng.randint(-50, 50))
-        outputs = tuple(array.copy() for array in blank)
-        errors = _run_in_python(program.source, (*outputs, *inputs, *scalars))
+        outputs, table, written = tuple(array.copy() for array in blank), None, None
+        if program.table is not None:
+            table = random_values(rng, program.table, (ITEMS, LENGTH))
+            written = table.copy()
+        errors = _run_in_python(program.source, (*outputs, *inputs, *scalars), written)
         # A kernel whose items nearly all fail would show little.
         if len(errors) <= ITEMS // 2:
             break
     name = f"<random kernel {seed}>"
     linecache.cache[name] = (len(program.source), None, program.source.splitlines(True), name)
-    function = _define(program.source, name, hal)
-    return Case(seed, program.source, function, (*blank, *inputs, *scalars), outputs, errors)
+    function, args = _define(program.source, name, hal), (*blank, *inputs, *scalars)
+    return Case(seed, program.source, function, args, table, (*outputs, written), errors)
 
 
 def disagreement(case: Case) -> str | None:
     """Runs the case on the current device, and says how the result differs from Python's."""
     args = [hal.array(arg) if isinstance(arg, np.ndarray) else arg for arg in case.args]
     if case.seed % 2:
-        args[len(_OUTPUTS)] = hal.array(case.args[len(_OUTPUTS)].T.copy()).T
+        args[_INPUTS.start] = hal.array(case.args[_INPUTS.start].T.copy()).T
+    table = None if case.table is None else hal.array(case.table)
+    positional, named = _all_arguments(case.function, args, table)
     try:
-        hal.kernel(case.function)(*args, over=ITEMS)
+        hal.kernel(case.function)(*positional, over=ITEMS, **named)
         hal.synchronize()
     except (hal.CompileError, hal.UnsupportedError) as error:
         return f"it was refused: {error}"
@@ -106,20 +129,34 @@ def disagreement(case: Case) -> str | None:
     else:
         if case.errors:
             return f"the device raised nothing, but Python's items raise {case.errors}"
-    for name, array, wanted in zip(_OUTPUTS, args, case.outputs, strict=False):
-        found = array.numpy()
-        differs = (found != wanted) & ((found == found) | (wanted == wanted))
-        for place in map(tuple, np.argwhere(differs).tolist()):
-            if place[0] not in case.errors:
-                return (
-                    f"{name}{list(place)} is {found[place]!r}, but Python gives {wanted[place]!r}"
-                )
+    arrays = [*args[: _INPUTS.start], table]
+    for name, array, wanted in zip(_OUTPUTS, arrays, case.outputs, strict=True):
+        for item, text in () if array is None else _differences(name, array.numpy(), wanted):
+            if item not in case.errors:
+                return text
     return None
 
 
-def check(seed: int) -> None:
+def _differences(name: str, found: Any, wanted: Any) -> Iterator[tuple[int, str]]:
+    """Each with the work item whose row it is in."""
+    if found.dtype.names is not None:
+        for field in found.dtype.names:
+            yield from _differences(f"{name}[{field!r}]", found[field], wanted[field])
+        return
+    with np.errstate(invalid="ignore"):
+        differs = (found != wanted) & ((found == found) | (wanted == wanted))
+    if name == "floats":
+        differs[:, INEXACT] &= ~np.isclose(found[:, INEXACT], wanted[:, INEXACT], 1e-5, 1e-4)
+    for place in map(tuple, np.argwhere(differs).tolist()):
+        yield (
+            place[0],
+            f"{name}{list(place)} is {found[place]!r}, but Python gives {wanted[place]!r}",
+        )
+
+
+def check(seed: int, topics: Sequence[str] | None = None) -> None:
     """Raises AssertionError, with the source, unless the current device agrees with Python."""
-    case = make_case(seed, hal.Feature.FLOAT64 in hal.device().features)
+    case = make_case(seed, hal.Feature.FLOAT64 in hal.device().features, topics)
     if fault := disagreement(case):
         raise AssertionError(f"random kernel {seed}: {fault}\n\n{case.source}")
 
@@ -132,6 +169,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", metavar="URI", help="default: the current device")
     parser.add_argument("--count", type=int, default=100, help="kernels to run (default: 100)")
     parser.add_argument("--seed", type=int, default=0, help="of the first kernel (default: 0)")
+    parser.add_argument(
+        "--topic", action="append", choices=TOPICS, help="for every kernel (default: at random)"
+    )
     options = parser.parse_args(argv)
     if options.count < 1:
         parser.error(f"--count is {options.count}, but must be at least 1")
@@ -145,7 +185,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with hal.use(device):
         for seed in range(options.seed, options.seed + options.count):
             try:
-                check(seed)
+                check(seed, options.topic)
             except AssertionError as error:
                 failures += 1
                 print(error, flush=True)
