@@ -158,6 +158,7 @@ def test_a_kernel_raises_for_an_empty_range_or_a_negative_seed():
         out[0] = hal.Random(seed).integers(sides)
 
     with hal.use("mock"):
-        for seed, sides, text in [(-1, 6, "seed is -1"), (1, 0, "is empty")]:
-            with pytest.raises(ValueError, match=text):
+        for seed, sides, text in [(-1, 6, "'seed' is -1"), (1, 0, "is empty")]:
+            # An argument that every item makes unsigned is refused by the call itself.
+            with pytest.raises(OverflowError if seed < 0 else ValueError, match=text):
                 roll(np.zeros(1, "int64"), seed, sides, over=1)

@@ -174,7 +174,8 @@ class Array:
     The offset and strides count the elements of `memory`, of which one of ours may take several.
     """
 
-    name: str
+    #: Only for messages, so views that were reached in different ways can join.
+    name: str = attrs.field(eq=False)
     memory: ir.Memory
     offset: ir.Expr
     shape: tuple[ir.Expr, ...]
