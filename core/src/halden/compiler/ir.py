@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from halden.compiler.signature import KernelInfo, Type
+from halden.compiler.signature import ADDED, KernelInfo, Type
 
 # Expressions
 
@@ -455,9 +455,12 @@ class Kernel:
       integer to int64, unless it is uint64. Strides count elements.
     - `body`: its statements.
     - `scratch`: every shared and local array that they use.
+    - `spare_shared`: for an `over=` kernel, the bytes of shared memory that `to_grid` may give each
+      group. Zero also forbids barriers, which a device without `Feature.GROUPS` may lack.
     """
 
     info: KernelInfo
     words: tuple[Var, ...]
     body: Block
     scratch: tuple[Scratch, ...] = ()
+    spare_shared: int = attrs.field(default=0, metadata={ADDED: True})

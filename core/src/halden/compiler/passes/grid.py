@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
 from halden.compiler import ir, walk
 from halden.compiler.passes import coarsening, control, failures
+from halden.compiler.passes.combining import Combiner
 from halden.compiler.passes.dead_code import remove_dead_code
 from halden.compiler.passes.hoisting import ID_LIMIT, Guard
 from halden.compiler.passes.inputs import Input, Inputs, launch_shape
@@ -25,6 +26,7 @@ from halden.compiler.passes.shorthand import (
     negation,
     sub,
 )
+from halden.compiler.passes.updates import Accumulator, mark_updates
 from halden.compiler.signature import Type
 from halden.errors import UnsupportedError
 from halden.records import Triple
@@ -32,6 +34,9 @@ from halden.records import Triple
 _X, _Y, _Z = range(3)
 #: Reciprocals of thread counts are exact up to this.
 _MAX_GROUP_ITEMS = 1 << THREAD_SHIFT // 2
+#: The most groups of a launch whose groups combine their atomics. Fewer have less to apply at their
+#: ends, but share out uneven work less well, which heavy items are likelier to have.
+_LIGHT_GROUPS, _HEAVY_GROUPS = 2048, 16384
 
 
 @attrs.frozen
@@ -48,7 +53,7 @@ class GridTarget:
       1,024 allow.
     - `item_bytes`: how much of each array one thread of an `over=` kernel handles, if its body is
       light. Elements count as at most 4 bytes, so 16 gives a thread up to 4 items of float32 or
-      float64, or 16 of uint8. Zero gives it one item.
+      float64, or 16 of uint8. Zero gives it one item, and leaves its atomics as they are.
     """
 
     max_grid: Triple
@@ -81,9 +86,10 @@ def to_grid(
     It takes the kernel as `DeviceFactory.compile` got it. The functions of `ir.LIBRARY_MATH` that
     are in `native_math` stay, and the others become arithmetic.
     """
+    kernel, accumulators = mark_updates(kernel) if target.item_bytes else (kernel, {})
     lowering = Lowering(kernel, native_math, ID_LIMIT)  # The plan refuses longer axes.
     if kernel.info.group_size is None:
-        plan, extra, body = _Items(lowering, target).build()
+        plan, extra, body = _Items(lowering, target).build(accumulators)
     else:
         plan, extra, body = _groups(lowering, target, kernel.info.group_size)
     return GridKernel(attrs.evolve(lowering.result(body), words=(*kernel.words, *extra)), plan)
@@ -94,6 +100,14 @@ def _max_grid(target: GridTarget, size: Sequence[int]) -> list[int]:
         return list(target.max_grid)
     limits = zip(target.max_grid, size, strict=True)
     return [min(groups, target.max_axis_items // threads) for groups, threads in limits]
+
+
+def _with_few_groups(plan: Plan, most: int) -> Plan:
+    x, y, z = plan.max_grid
+    if plan.rank > 1:
+        return attrs.evolve(plan, max_groups=most)
+    # A backend may take it that tiles which fit `max_grid` have a group each.
+    return attrs.evolve(plan, max_grid=(min(x, most), y, z), max_groups=min(x, most))
 
 
 def _extra_words(lowering: Lowering, plan: Plan) -> list[ir.Var]:
@@ -157,7 +171,9 @@ class _Items:
             **dict.fromkeys(self._steps, Input("input", (0, _MAX_GROUP_ITEMS))),
         }
 
-    def build(self) -> tuple[Plan, list[ir.Var], ir.Block]:
+    def build(
+        self, accumulators: Mapping[ir.Memory, Accumulator]
+    ) -> tuple[Plan, list[ir.Var], ir.Block]:
         lowering = self._lowering
         ranges = dict(zip(self._ids, zip(self._first, self._last, strict=True), strict=True))
         guard, fast = lowering.hoist(self._inputs, ranges)
@@ -180,8 +196,36 @@ class _Items:
         body = body or self._attempt(guard, fast, steps, items)
         if guard or items > 1:
             body += self._one_by_one(steps, items)
+        if accumulators:
+            plan = _with_few_groups(plan, _LIGHT_GROUPS if items > 1 else _HEAVY_GROUPS)
         extra = _extra_words(lowering, plan)
-        return plan, extra, lowering.finish(remove_dead_code((*self._locate(plan, extra), *body)))
+        body = (*self._locate(plan, extra), *body)
+        if accumulators:
+            combiner = Combiner(lowering, accumulators, self._threads, self._kernel.spare_shared)
+            body = combiner.around(self._each_tile(plan, extra, body))
+            lowering.scratch += combiner.scratch
+        return plan, extra, lowering.finish(remove_dead_code(body))
+
+    def _each_tile(self, plan: Plan, extra: list[ir.Var], body: ir.Block) -> ir.Block:
+        """Runs a body for each tile of the group. A `Return` in it goes on to the next."""
+        assert plan.items
+        assert plan.max_groups
+        counts: list[tuple[ir.Expr, ir.Expr]] = [_halves(w) for w in extra[-min(self._rank, 3) :]]
+        if self._rank == 1:
+            last = cast(sub(launch_shape(self._kernel)[0], 1), Type.U64)
+            tiles = add(binary("div", last, self._threads * plan.items), 1)
+            counts = [(tiles, ir.Const(plan.max_groups, Type.U64))]
+        places = [self._names.fresh(Type.I64, "tile") for _ in counts]
+        body = walk.substitute(body, {ir.Id("group", axis): at for axis, at in enumerate(places)})
+        body = control.with_exits(
+            body, lambda each, leave: leave if isinstance(each, ir.Return) else None, self._names
+        )
+        for axis, (place, (tiles, groups)) in enumerate(zip(places, counts, strict=True)):
+            group, turn = ir.Id("group", axis), self._names.fresh(Type.I64, "turn")
+            turns = add(binary("div", sub(sub(tiles, 1), cast(group, tiles.type)), groups), 1)
+            start = ir.Assign(place, add(group, mul(turn, cast(groups, Type.I64))))
+            body = (ir.For(turn, cast(turns, Type.I64), (start, *body)),)
+        return body
 
     def _attempt(
         self, guard: Guard, fast: ir.Block, steps: Sequence[ir.Expr], items: int
@@ -240,7 +284,8 @@ class _Items:
         out.append(ir.If(compare("ge", threads[0], _halves(extra[1])[0]), (ir.Return(),)))
         groups = [cast(ir.Id("group", axis), Type.U32) for axis in (_Y, _X)]
         if rank > 2:
-            groups[:0] = self._unflatten(out, ir.Id("group", _Z), extra[3 * rank :], GROUP_SHIFT)
+            shared = extra[3 * rank : 4 * rank - 3]
+            groups[:0] = self._unflatten(out, ir.Id("group", _Z), shared, GROUP_SHIFT)
         for axis, (thread, group) in enumerate(zip(threads, groups, strict=True)):
             tile, step = _halves(extra[3 * axis + 2])
             within = mul(thread, items) if plan.columns and axis == rank - 2 else thread

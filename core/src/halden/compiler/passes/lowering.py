@@ -31,6 +31,8 @@ class Lowering:
         self.kernel = kernel
         self.names = walk.Names(kernel)
         self._native_math = native_math
+        #: The arrays of the result, but for that of votes.
+        self.scratch = kernel.scratch
         self._votes = failures.vote_memory(self.names)
         self.inputs = kernel_inputs(kernel, max_items)
         #: What holds as well if the launch has at most `ID_LIMIT` items along each axis.
@@ -106,7 +108,7 @@ class Lowering:
     def result(self, body: ir.Block) -> ir.Kernel:
         """The kernel with a finished body, and with the scratch arrays that it needs."""
         votes = any(getattr(each, "memory", None) is self._votes for each in walk.statements(body))
-        scratch = (*self.kernel.scratch, self._votes) if votes else self.kernel.scratch
+        scratch = (*self.scratch, self._votes) if votes else self.scratch
         return attrs.evolve(self.kernel, body=body, scratch=scratch)
 
     def group_body(self) -> ir.Block:

@@ -8,6 +8,10 @@ A kernel from `to_grid` takes extra words that place its groups in the launch:
   the tile's items and the step between the items of one thread. The second and third are pairs
   of 32-bit halves. Axes before the last two share the z axis of the grid, so each of them but the
   first then has a word with its number of groups and the reciprocal of that.
+
+With `Plan.max_groups`, a grid may have fewer groups than tiles, and each group then runs every so
+many tiles. Over one axis, there is one grid, and the step is `max_groups`. Over more, a last word
+for each of x, y and perhaps z holds the number of tiles along it, and that of groups.
 """
 
 from __future__ import annotations
@@ -67,6 +71,7 @@ class Plan:
     - `items`: how many work items each thread of an `over=` kernel runs. It is None for a kernel
       with explicit groups, whose launch shape counts those.
     - `columns`: whether a thread's items are always in adjacent rows, because they share loads.
+    - `max_groups`: the most groups in all of one hardware launch, if groups combine their atomics.
     """
 
     rank: int
@@ -74,17 +79,18 @@ class Plan:
     max_grid: Triple = attrs.field(converter=_triple)
     items: int | None
     columns: bool = False
+    max_groups: int | None = None
 
     @property
     def extra_words(self) -> int:
         """How many `GridLaunch.words` there are."""
         if self.items is None or self.rank == 1:
             return self.rank
-        return 3 * self.rank + max(self.rank - 3, 0)
+        return 3 * self.rank + max(self.rank - 3, 0) + (min(self.rank, 3) if self.max_groups else 0)
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values, which `from_json` takes."""
-        fields = attrs.asdict(self)
+        fields = attrs.asdict(self, filter=lambda field, value: value or field.name != "max_groups")
         return fields | {name: list(fields[name]) for name in ("group_size", "max_grid")}
 
     @classmethod
@@ -101,7 +107,7 @@ class Plan:
             return ()
         tile = self._tile(shape)
         groups = [-(-extent // items) for extent, items in zip(shape, tile.items, strict=True)]
-        box = self._box(groups)
+        box = groups if self.max_groups and self.rank == 1 else self._box(groups)
         starts = [range(0, count, most) for count, most in zip(groups, box, strict=True)]
         needed = math.prod(-(-count // most) for count, most in zip(groups, box, strict=True))
         longest = max(shape) * (math.prod(self.group_size) if self.items is None else 1)
@@ -115,8 +121,18 @@ class Plan:
             counts = [min(most, n - at) for most, n, at in zip(box, groups, first, strict=True)]
             y = counts[-2] if self.rank > 1 else 1
             grid = counts[-1], y, math.prod(counts[:-2])
-            launches.append(GridLaunch(grid, self._words(tile, first, counts)))
+            launches.append(self._limited(GridLaunch(grid, self._words(tile, first, counts))))
         return tuple(launches)
+
+    def _limited(self, launch: GridLaunch) -> GridLaunch:
+        if not self.max_groups:
+            return launch
+        room, grid = self.max_groups, []
+        for tiles in launch.grid:
+            grid.append(min(tiles, room))
+            room //= grid[-1]
+        counts = [tiles | groups << 32 for tiles, groups in zip(launch.grid, grid, strict=True)]
+        return GridLaunch(_triple(grid), (*launch.words, *counts)[: self.extra_words])
 
     def _box(self, groups: list[int]) -> list[int]:
         """The most groups along each axis that one launch takes."""

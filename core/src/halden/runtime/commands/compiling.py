@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
+
 from halden.backend import Binary, DeviceInfo, ir
 from halden.compiler import cache, frontend, printer
 from halden.compiler.signature import KernelInfo
@@ -21,7 +23,8 @@ from halden.runtime.base.registry import Driver
 
 def compile_for(device: DeviceState, translation: Translation) -> tuple[KernelInfo, Binary]:
     """The kernel as a device loads it, or an `UnsupportedError`."""
-    kernel, use, target = translation.kernel, translation.float64_use, device.info.target
+    kernel = _with_spare_memory(device, translation.kernel)
+    use, target = translation.float64_use, device.info.target
     if use is not None and Feature.FLOAT64 not in device.info.features:
         message = f"the kernel {kernel.info.name!r} needs 'float64', which {device.uri} lacks"
         error = UnsupportedError(frontend.explain(f"{message}: {use.fault}", use.cure, use.frames))
@@ -35,9 +38,15 @@ def compile_for(device: DeviceState, translation: Translation) -> tuple[KernelIn
 
 def source_for(device: DeviceState, translation: Translation) -> str:
     """What `compile_for` generates, for people to read."""
-    kernel, target = translation.kernel, device.info.target
+    kernel, target = _with_spare_memory(device, translation.kernel), device.info.target
     emulated = emulates_float64(translation, device.driver, target, [device.info])
     return device.driver.require().source(_emulate(kernel) if emulated else kernel, target)
+
+
+def _with_spare_memory(device: DeviceState, kernel: ir.Kernel) -> ir.Kernel:
+    if kernel.info.group_size is not None or Feature.GROUPS not in device.info.features:
+        return kernel
+    return attrs.evolve(kernel, spare_shared=device.info.limits.shared_memory)
 
 
 def emulates_float64(
