@@ -140,7 +140,7 @@ def wave(table, name, dtype):
     against_numba(table, name, kernels.wave, peers.numba_kernels().wave, x, expected, 1 / 3)
 
 
-def untargeted(table, name, kernel, inputs, over, expected, accumulates=False):
+def shaped(table, name, kernel, inputs, over, expected, accumulates=False, target=None):
     """For a kernel of the same name on both sides, whose first argument is its result."""
     theirs = np.zeros_like(expected), *inputs
     mine = list(map(hal.array, theirs))
@@ -155,28 +155,29 @@ def untargeted(table, name, kernel, inputs, over, expected, accumulates=False):
         name,
         ours(lambda: launch(*mine, over=over), check(mine[0].numpy)),
         repeated("Numba parallel", lambda: peer(*theirs), check(lambda: theirs[0])),
+        target=target,
     )
 
 
 def short_rows(table, name, width):
     x = random(SHAPED // width, width)
-    untargeted(table, name, "brighten", [x], x.shape, 2 * x + 1)
+    shaped(table, name, "brighten", [x], x.shape, 2 * x + 1)
 
 
 def scaled_columns(table, name, width):
     x, weights = random(SHAPED // width, width), random(width)
-    untargeted(table, name, "scale_columns", [x, weights], x.shape, weights * x)
+    shaped(table, name, "scale_columns", [x, weights], x.shape, weights * x)
 
 
 def row_sums(table, name, width):
     a = random(SHAPED // width, width)
-    untargeted(table, name, "row_sums", [a], len(a), a.sum(axis=1))
+    shaped(table, name, "row_sums", [a], len(a), a.sum(axis=1))
 
 
 def histogram(table, name, size):
     bins = np.random.default_rng(0).integers(0, size, SHAPED, dtype="int32")
     counts = np.bincount(bins, minlength=size)
-    untargeted(table, name, "histogram", [bins], len(bins), counts, accumulates=True)
+    shaped(table, name, "histogram", [bins], len(bins), counts, accumulates=True, target=1.3)
 
 
 def against_pocl(table, name, kernel, inputs, expected, groups, group_size, *scalars):

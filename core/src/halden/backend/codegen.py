@@ -3,7 +3,8 @@
 Each function takes the kernel that `DeviceFactory.compile` was given.
 
 - A backend that loops over work items itself calls `lower`, or for `over=` kernels `split_rows`.
-  If its vectors cross rows, it also calls `prove_launch`.
+  If its vectors cross rows, it also calls `prove_launch`. To combine atomics, it first calls
+  `mark_updates`.
 - A backend with a grid of groups calls `to_grid`, and launches as the `Plan` says. If its compiler
   takes C++, `emit_cpp` writes that. docs/codegen.md has an example.
 
@@ -17,6 +18,7 @@ from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
 from halden.compiler.passes.lowering import Proof, Rows, lower, prove_launch, split_rows
 from halden.compiler.passes.plan import GridLaunch, Plan
 from halden.compiler.passes.uniformity import uniform_variables
+from halden.compiler.passes.updates import Accumulator, mark_updates
 from halden.compiler.printer import format_kernel
 from halden.compiler.serialize import kernel_from_bytes, kernel_to_bytes
 from halden.compiler.signature import Type
@@ -25,6 +27,7 @@ from halden.compiler.verifier import verify
 __all__ = [
     "TABLE_ENTRY",
     "VALUE_ENTRY",
+    "Accumulator",
     "Dialect",
     "GridKernel",
     "GridLaunch",
@@ -43,6 +46,7 @@ __all__ = [
     "kernel_from_bytes",
     "kernel_to_bytes",
     "lower",
+    "mark_updates",
     "prove_launch",
     "split_rows",
     "status",

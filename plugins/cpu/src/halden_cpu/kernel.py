@@ -45,6 +45,7 @@ class CpuKernel(KernelFunction):
             rank=info.rank,
             multiple=multiple,
             frame_bytes=frame_bytes,
+            long_calls=bool(binary.notes.get("long_calls")),
         )
 
     def launcher(self) -> Callable[..., None]:

@@ -32,7 +32,7 @@ from halden.compiler.signature import Type
 #: For all tables of a group. More would leave a multiprocessor room for fewer groups.
 _MAX_SHARED_BYTES = 20 << 10
 #: An entry has up to 2**5 copies, which threads take in turn, so that neighbours seldom collide.
-#: An atomic on floats or on 64 bits in shared memory is often a loop that repeats at each collision.
+#: An atomic on floats or on 64 bits in shared memory is often a loop, which a collision repeats.
 _MAX_SHIFT = 5
 _CLAIMED_SHIFT = 2
 _MIN_ENTRIES = 31

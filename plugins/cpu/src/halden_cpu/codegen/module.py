@@ -27,8 +27,9 @@ def _may_wait(block: ir.Block) -> bool:
 def generate(kernel: ir.Kernel, target: Target) -> tuple[str, dict[str, int]]:
     info, out = kernel.info, Builder()
     lanes = 1 if _may_wait(kernel.body) else target.lanes
+    has_tables = False
     if info.group_size is None:
-        emit_rows(kernel, Vectors(out, lanes), target)
+        has_tables = emit_rows(kernel, Vectors(out, lanes), target)
     else:
         vectors = Vectors(out, group_lanes(info.group_size, lanes))
         emit_groups(kernel, info.group_size, vectors, target)
@@ -49,4 +50,6 @@ def generate(kernel: ir.Kernel, target: Target) -> tuple[str, dict[str, int]]:
         "multiple": lanes if info.group_size is None else 1,
         "frame_bytes": out.frame_bytes,
     }
+    if has_tables and cost is not None:
+        notes["long_calls"] = 1
     return "\n".join([function, *out.declarations.values(), METADATA, ""]), notes

@@ -15,12 +15,14 @@ ROLLED_LOOP = "!0"
 METADATA = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
 
 
-def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
+def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> bool:
+    """Gives whether each call clears and flushes a table, and so had better be long."""
     out = vectors.out
+    kernel, accumulators = codegen.mark_updates(kernel)
     rows = codegen.split_rows(kernel)
     inputs = load_words(rows.kernel, out)
     *outer, width = (inputs[word].text for word in rows.kernel.words[1 : 1 + kernel.info.rank])
-    tallies = Tallies(kernel, vectors)
+    tallies = Tallies(kernel, accumulators, vectors, target, inputs)
     first = emit_flat(kernel, rows, vectors, target, inputs, tallies)
     first_row = out.value(f"udiv i64 {first}, {width}") if outer else "0"
     last_row = out.value(f"udiv i64 {out.value('sub i64 %end, 1')}, {width}") if outer else "0"
@@ -32,7 +34,8 @@ def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
         begin = out.call("i64", "llvm.smax.i64", ("i64", begin), ("i64", "0"))
         end = out.call("i64", "llvm.smin.i64", ("i64", end), ("i64", width))
         _Row(rows, vectors, target, inputs, tallies).emit(begin, end, scalar_tail(kernel.body))
-    tallies.flush(inputs)
+    tallies.flush()
+    return tallies.has_tables
 
 
 class _Row:

@@ -133,16 +133,13 @@ class Emitter:
         self._assign(load, value)
 
     def _atomic(self, atomic: ir.Atomic) -> None:
+        if self._tallies and self._tallies.takes(atomic):
+            offset, term = self.evaluate(atomic.offset), self.evaluate(atomic.value)
+            self._tallies.update(atomic, self.vectors, offset, term, self.mask)
+            return
         place = self._place(atomic.memory, atomic.offset)
         operands = [self.evaluate(e) for e in (atomic.value, atomic.expected) if e is not None]
         used = atomic.target in self._used
-        if self._tallies and self._tallies.takes(atomic) and not used:
-            if place.stride == 0:
-                total = self._accesses.sum(operands[0], self.mask)
-                self._tallies.add_one(atomic, place, place.offset.text, total)
-            else:
-                self._tallies.add(atomic, place, operands[0], self.mask)
-            return
         self._assign(atomic, self._accesses.atomic(atomic, place, operands, self.mask, used))
         system = isinstance(atomic.memory, ir.Global) and atomic.memory.system
         if system and self.vectors.lanes == 1 and atomic.op in ("load", "cas") and self._loops:

@@ -1,135 +1,249 @@
-"""Histograms: atomic additions that a thread totals privately, and applies once for each bin.
+"""Sums and histograms: the updates that `mark_updates` found, totalled privately by each thread.
 
-Items run in any order, so an item's last acts may wait until the thread's range of items is done.
-Additions that anything else in the item follows stay as they are, since arrays may overlap.
+The totals are applied when the thread's range of items is done, with one atomic for each element.
 """
 
 from collections.abc import Mapping
 
-from halden.backend import Type, ir
+from halden.backend import Type, codegen, ir
 from halden.backend.codegen import walk
-from halden_cpu.codegen.memory import Place
+from halden_cpu.codegen.expressions import Expressions
 from halden_cpu.codegen.vectors import Mask, Value, Vectors, literal
+from halden_cpu.targets import Target
 
-#: Elements at the start of an array that have a private total. The others are added directly.
-_BINS = 4096
-_MAX_ARRAYS = 4
-_UNSEEN = (ir.Assign, ir.Check, ir.If, ir.For, ir.Break, ir.Continue, ir.Return)
-
-
-def _final_additions(kernel: ir.Kernel) -> list[ir.Global]:
-    """The arrays that items only add to, ignoring the result, and only as their last acts."""
-    used = walk.reads(kernel.body)
-    final: dict[ir.Global, None] = {}
-    earlier: set[ir.Memory] = set()
-
-    def added_to(statement: ir.Statement) -> ir.Global | None:
-        match statement:
-            case ir.Atomic(op="add", memory=ir.Global(system=False) as memory) if (
-                statement.target not in used
-                and memory.address in kernel.words
-                and memory.type.size >= 4
-            ):
-                return memory
-        return None
-
-    def is_visible(statement: ir.Statement) -> bool:
-        return not isinstance(statement, _UNSEEN) and added_to(statement) is None
-
-    def visit(block: ir.Block, followed: bool) -> None:
-        for statement in reversed(block):
-            holds_visible = any(map(is_visible, walk.statements((statement,))))
-            if memory := added_to(statement):
-                final[memory] = None
-                if followed:
-                    earlier.add(memory)
-            elif isinstance(statement, ir.Atomic):
-                earlier.add(statement.memory)
-            for inner in walk.blocks(statement):
-                visit(inner, followed or (holds_visible and not isinstance(statement, ir.If)))
-            followed |= holds_visible
-
-    if walk.contains(kernel.body, ir.Atomic):
-        visit(kernel.body, False)
-    return [memory for memory in final if memory not in earlier][:_MAX_ARRAYS]
-
-
-def _zero(kind: Type) -> str:
-    """What adds nothing, even to a float's negative zero."""
-    return literal(-0.0, kind)
+#: For all tables of a kernel. They are on the stack, whose pages cost nothing until touched.
+_TABLE_BYTES = 8 << 20
+#: How many updates an item is taken to make if they are in a loop.
+_LOOP_ROUNDS = 64
 
 
 class Tallies:
     """The private totals of one call of a kernel's function. Making it emits their clearing."""
 
-    def __init__(self, kernel: ir.Kernel, vectors: Vectors) -> None:
-        self._vectors = vectors
-        self._out = out = vectors.out
-        self._tables: dict[ir.Memory, str] = {}
-        arrays = _final_additions(kernel) if vectors.lanes > 1 else []
-        if not arrays:
-            return
-        # Clearing and flushing then cost a small part of what the items do.
-        share = out.value(f"lshr i64 {out.value('sub i64 %end, %begin')}, 2")
-        self._bins = out.call("i64", "llvm.smin.i64", ("i64", share), ("i64", str(_BINS)))
-        for memory in arrays:
-            scalar = vectors.type(memory.type, 0)
-            table = out.alloca(f"[{_BINS} x {scalar}]", _BINS * memory.type.size)
-            self._tables[memory] = table
-            with out.count("0", self._bins) as index:
-                cell = self._element(table, memory.type, index)
-                out.emit(f"store {scalar} {_zero(memory.type)}, ptr {cell}")
-
-    def _element(self, base: str, kind: Type, index: str) -> str:
-        scalar = self._vectors.type(kind, 0)
-        return self._out.value(f"getelementptr {scalar}, ptr {base}, i64 {index}")
-
-    def _apply(self, base: str, kind: Type, index: str, term: str) -> None:
-        operands = f"ptr {self._element(base, kind, index)}, {self._vectors.type(kind, 0)} {term}"
-        self._out.value(f"atomicrmw {'fadd' if kind.is_float else 'add'} {operands} monotonic")
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        accumulators: Mapping[ir.Memory, codegen.Accumulator],
+        vectors: Vectors,
+        target: Target,
+        words: Mapping[ir.Var | ir.Id, Value],
+    ) -> None:
+        self._tallies: dict[ir.Memory, _Single | _Table] = {}
+        tables = sum(not each.single for each in accumulators.values())
+        for mark, accumulator in accumulators.items():
+            array = _Array(accumulator, vectors, target, words)
+            if accumulator.single:
+                self._tallies[mark] = _Single(array)
+            else:
+                rounds = _LOOP_ROUNDS if _is_repeated(kernel.body, mark) else 1
+                self._tallies[mark] = _Table(array, _TABLE_BYTES // tables, rounds)
+        self.has_tables = tables > 0
 
     def takes(self, atomic: ir.Atomic) -> bool:
-        return atomic.op == "add" and atomic.memory in self._tables
+        return atomic.memory in self._tallies
 
-    def add(self, atomic: ir.Atomic, place: Place, term: Value, mask: Mask) -> None:
-        out, vectors, kind = self._out, self._vectors, place.type
-        scalar = vectors.type(kind, 0)
+    def update(
+        self, atomic: ir.Atomic, vectors: Vectors, offset: Value, term: Value, mask: Mask
+    ) -> None:
+        self._tallies[atomic.memory].update(vectors, offset, term, mask)
+
+    def flush(self) -> None:
+        for tally in self._tallies.values():
+            tally.flush()
+
+
+def _is_repeated(body: ir.Block, mark: ir.Memory) -> bool:
+    loops = [each for each in walk.statements(body) if isinstance(each, ir.For | ir.Loop)]
+    return any(
+        isinstance(each, ir.Atomic) and each.memory == mark for each in walk.statements(loops)
+    )
+
+
+class _Array:
+    """An accumulator's arithmetic, and the atomics on its array."""
+
+    def __init__(
+        self,
+        accumulator: codegen.Accumulator,
+        vectors: Vectors,
+        target: Target,
+        words: Mapping[ir.Var | ir.Id, Value],
+    ) -> None:
+        self._accumulator, self._target = accumulator, target
+        self.vectors, self.out = vectors, vectors.out
+        self.kind = accumulator.memory.type
+        self.scalar = vectors.type(self.kind, 0)
+        self.identity = Value(literal(accumulator.identity.value, self.kind), self.kind)
+        evaluate = Expressions(vectors, target, words.__getitem__).emit
+        self.allowed = evaluate(accumulator.allowed).text
+        self.first, self.count = evaluate(accumulator.first), evaluate(accumulator.count).text
+        self._base = self.out.value(f"inttoptr i64 {words[accumulator.memory.address].text} to ptr")
+
+    def combine(self, vectors: Vectors, a: Value, b: Value) -> Value:
+        x, y = ir.Var("a0", self.kind), ir.Var("b0", self.kind)
+        expressions = Expressions(vectors, self._target, lambda leaf: a if leaf == x else b)
+        return expressions.emit(self._accumulator.combine(x, y))
+
+    def masked(self, vectors: Vectors, term: Value, mask: Mask) -> Value:
+        """A vector with the identity in the lanes that are not running."""
+        text = vectors.select(mask, vectors.spread(term), vectors.spread(self.identity), self.kind)
+        return Value(text, self.kind, None)
+
+    def reduce(self, vectors: Vectors, terms: Value) -> Value:
+        spelt, width = vectors.type(self.kind), vectors.lanes
+        while width > 1:
+            width //= 2
+            order = ", ".join(f"i32 {lane ^ width}" for lane in range(vectors.lanes))
+            swapped = self.out.value(
+                f"shufflevector {spelt} {terms.text}, {spelt} poison, "
+                f"<{vectors.lanes} x i32> <{order}>"
+            )
+            terms = self.combine(vectors, terms, Value(swapped, self.kind, None))
+        return Value(vectors.lane(terms, "0"), self.kind)
+
+    def element(self, base: str, index: str) -> str:
+        return self.out.value(f"getelementptr {self.scalar}, ptr {base}, i64 {index}")
+
+    def apply_lanes(self, vectors: Vectors, offset: Value, term: Value, mask: Mask) -> None:
         # Picking a lane by a variable number would store the whole vector for each lane.
-        cells = []
-        for value in place.offset, term:
+        out, cells = self.out, []
+        for value in offset, term:
             spelt = vectors.type(value.type)
             cells.append(out.alloca(spelt, vectors.lanes * value.type.size))
             out.emit(f"store {spelt} {vectors.spread(value)}, ptr {cells[-1]}")
         with vectors.each_lane(mask) as lane:
-            index = out.value(f"load i64, ptr {self._element(cells[0], Type.I64, lane)}")
-            amount = out.value(f"load {scalar}, ptr {self._element(cells[1], kind, lane)}")
-            self.add_one(atomic, place, index, amount)
+            at = out.value(f"getelementptr i64, ptr {cells[0]}, i64 {lane}")
+            amount = out.value(f"load {self.scalar}, ptr {self.element(cells[1], lane)}")
+            self.apply(out.value(f"load i64, ptr {at}"), amount)
 
-    def add_one(self, atomic: ir.Atomic, place: Place, index: str, amount: str) -> None:
-        out, kind, scalar = self._out, place.type, self._vectors.type(place.type, 0)
-        direct, done = out.label("direct"), out.label("added")
-        out.require(out.value(f"icmp ult i64 {index}, {self._bins}"), direct)
-        cell = self._element(self._tables[atomic.memory], kind, index)
-        total = out.value(f"load {scalar}, ptr {cell}")
-        total = out.value(f"{'fadd' if kind.is_float else 'add'} {scalar} {total}, {amount}")
-        out.emit(f"store {scalar} {total}, ptr {cell}")
-        out.jump(done)
-        out.start(direct)
-        self._apply(place.base, kind, index, amount)
+    def apply(self, offset: str, term: str) -> None:
+        """Skips the identity, which is the total of an element that may lie outside the array."""
+        out, kind, op = self.out, self.kind, self._accumulator.op
+        bits, done = f"i{kind.bits}", out.label("applied")
+        pair = (
+            out.value(f"bitcast {self.scalar} {v} to {bits}") for v in (term, self.identity.text)
+        )
+        out.require(out.value(f"icmp ne {bits} {', '.join(pair)}"), done)
+        pointer = self.element(self._base, offset)
+        if kind.is_float and op != "add":
+            self._swap_in(pointer, Value(term, kind), done)
+        else:
+            unsigned = op in ("min", "max") and not kind.is_signed
+            name = f"{'f' if kind.is_float else 'u' if unsigned else ''}{op}"
+            out.value(f"atomicrmw {name} ptr {pointer}, {self.scalar} {term} monotonic")
         out.start(done)
 
-    def flush(self, words: Mapping[ir.Var | ir.Id, Value]) -> None:
-        """Applies the totals. A bin that no item added to may lie outside the array."""
-        out = self._out
-        for memory, table in self._tables.items():
-            assert isinstance(memory, ir.Global)
-            kind = memory.type
-            scalar, bits = self._vectors.type(kind, 0), f"i{kind.bits}"
-            base = out.value(f"inttoptr i64 {words[memory.address].text} to ptr")
-            zero = out.value(f"bitcast {scalar} {_zero(kind)} to {bits}")
-            with out.count("0", self._bins) as index:
-                total = out.value(f"load {scalar}, ptr {self._element(table, kind, index)}")
-                pattern, done = out.value(f"bitcast {scalar} {total} to {bits}"), out.label("bin")
-                out.require(out.value(f"icmp ne {bits} {pattern}, {zero}"), done)
-                self._apply(base, kind, index, total)
-                out.start(done)
+    def _swap_in(self, pointer: str, term: Value, done: str) -> None:
+        out, bits, again = self.out, f"i{self.kind.bits}", self.out.label("swap")
+        out.start(again)
+        seen = out.value(f"load atomic {bits}, ptr {pointer} monotonic, align {self.kind.size}")
+        old = Value(out.value(f"bitcast {bits} {seen} to {self.scalar}"), self.kind)
+        new = self.combine(self.vectors, old, term).text
+        wanted = out.value(f"bitcast {self.scalar} {new} to {bits}")
+        out.require(out.value(f"icmp ne {bits} {wanted}, {seen}"), done)
+        pair = out.value(
+            f"cmpxchg ptr {pointer}, {bits} {seen}, {bits} {wanted} monotonic monotonic"
+        )
+        out.branch(out.value(f"extractvalue {{{bits}, i1}} {pair}, 1"), done, again)
+
+
+class _Single:
+    """The total of one element, as a vector with a share in each lane."""
+
+    def __init__(self, array: _Array) -> None:
+        self._array = array
+        #: By the number of lanes. The tail of a row runs with one.
+        self._cells: dict[int, str] = {}
+        for lanes in dict.fromkeys((1, array.vectors.lanes)):
+            vectors = Vectors(array.out, lanes)
+            spelt = vectors.type(array.kind)
+            cell = self._cells[lanes] = array.out.alloca(spelt, lanes * array.kind.size)
+            array.out.emit(f"store {spelt} {vectors.spread(array.identity)}, ptr {cell}")
+
+    def _total(self, vectors: Vectors) -> Value:
+        kind, cell = self._array.kind, self._cells[vectors.lanes]
+        return Value(vectors.out.value(f"load {vectors.type(kind)}, ptr {cell}"), kind, None)
+
+    def update(self, vectors: Vectors, offset: Value, term: Value, mask: Mask) -> None:
+        array, out = self._array, self._array.out
+        direct, done = out.label("direct"), out.label("tallied")
+        terms = array.masked(vectors, term, mask)
+        out.require(array.allowed, direct, likely=True)
+        total = array.combine(vectors, self._total(vectors), terms).text
+        out.emit(f"store {vectors.type(array.kind)} {total}, ptr {self._cells[vectors.lanes]}")
+        out.jump(done)
+        out.start(direct)
+        array.apply(array.first.text, array.reduce(vectors, terms).text)
+        out.start(done)
+
+    def flush(self) -> None:
+        array, total = self._array, self._array.identity
+        for lanes in self._cells:
+            vectors = Vectors(array.out, lanes)
+            total = array.combine(vectors, total, array.reduce(vectors, self._total(vectors)))
+        array.apply(array.first.text, total.text)
+
+
+class _Table:
+    """The totals of an array's first elements. The others are updated directly."""
+
+    def __init__(self, array: _Array, nbytes: int, rounds: int) -> None:
+        self._array = array
+        out, most = array.out, nbytes // array.kind.size
+        self._table = out.alloca(f"[{most} x {array.scalar}]", nbytes)
+
+        def least(a: str, b: object) -> str:
+            return out.call("i64", "llvm.umin.i64", ("i64", a), ("i64", str(b)))
+
+        # With two updates for each bin, clearing and flushing cost less than they save.
+        items = least(out.value("sub i64 %end, %begin"), 2 * most)
+        share = out.value(f"lshr i64 {out.value(f'mul i64 {items}, {rounds}')}, 1")
+        bins = least(least(array.count, share), most)
+        self._bins = out.value(f"select i1 {array.allowed}, i64 {bins}, i64 0")
+        # Lanes with nothing to add use the first cells.
+        cells = out.call(
+            "i64", "llvm.umax.i64", ("i64", self._bins), ("i64", str(array.vectors.lanes))
+        )
+        with out.count("0", cells) as index:
+            cell = array.element(self._table, index)
+            out.emit(f"store {array.scalar} {array.identity.text}, ptr {cell}")
+
+    def update(self, vectors: Vectors, offset: Value, term: Value, mask: Mask) -> None:
+        array, out = self._array, self._array.out
+        if offset.stride == 0:
+            term = array.reduce(vectors, array.masked(vectors, term, mask))
+            vectors, mask = Vectors(out, 1), None
+        spelt = vectors.type(Type.I64)
+        index = out.value(f"sub {spelt} {vectors.spread(offset)}, {vectors.spread(array.first)}")
+        bins = vectors.spread(Value(self._bins, Type.I64))
+        listed = out.value(f"icmp ult {spelt} {index}, {bins}")
+        inside = vectors.both(mask, listed)
+        mixed, rest, done = out.label("mixed"), out.label("rest"), out.label("tallied")
+        out.require(vectors.all(inside), mixed)
+        self._enter(vectors, index, term)
+        out.jump(done)
+
+        # A branch for each lane would be mispredicted, so every lane enters something.
+        out.start(mixed)
+        out.require(vectors.any(inside), rest)
+        index = vectors.select(inside, index, vectors.steps(1), Type.I64)
+        self._enter(vectors, index, array.masked(vectors, term, inside))
+        out.start(rest)
+        outside = vectors.both(mask, vectors.inverse(listed))
+        out.require(vectors.any(outside), done)
+        array.apply_lanes(vectors, offset, term, outside)
+        out.start(done)
+
+    def _enter(self, vectors: Vectors, index: str, term: Value) -> None:
+        array, out = self._array, self._array.out
+        for lane in map(str, range(vectors.lanes)):
+            cell = array.element(self._table, vectors.lane(Value(index, Type.I64, None), lane))
+            total = Value(out.value(f"load {array.scalar}, ptr {cell}"), array.kind)
+            total = array.combine(vectors, total, Value(vectors.lane(term, lane), array.kind))
+            out.emit(f"store {array.scalar} {total.text}, ptr {cell}")
+
+    def flush(self) -> None:
+        array, out = self._array, self._array.out
+        with out.count("0", self._bins) as index:
+            total = out.value(f"load {array.scalar}, ptr {array.element(self._table, index)}")
+            array.apply(out.value(f"add i64 {array.first.text}, {index}"), total)

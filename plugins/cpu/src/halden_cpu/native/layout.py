@@ -79,7 +79,9 @@ EXTRA_OFFSET = 24
 GRAIN = 32
 #: The most units that may run on the caller.
 INLINE_UNITS = 40
-PROGRAM_SIZE = 48
+#: The fewest grains in a chunk, as long as that leaves a chunk for each thread.
+LEAST_GRAINS = 48
+PROGRAM_SIZE = 56
 #: The units are the product of RANK words after the first, `extra`'s first word, or a grid.
 BY_SHAPE, BY_EXTRA, BY_GRID = range(3)
 

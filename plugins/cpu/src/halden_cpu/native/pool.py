@@ -26,6 +26,8 @@ INLINE_FRAME_BYTES = 16 << 10
 INLINE_COST = 30_000_000
 #: Less than this is not worth moving to another core.
 GRAIN_COST = 4_000_000
+#: Beside this much, it costs little to clear and flush a histogram's table.
+LONG_CALL_COST = 20_000_000_000
 BYTE_COST = 60
 
 _PACKAGE = Path(__file__).parent.parent
@@ -71,12 +73,14 @@ class Program:
         rank: int = 0,
         multiple: int = 1,
         frame_bytes: int = 0,
+        long_calls: bool = False,
     ) -> None:
         self.cost = cost
         self.grain = multiple * max(GRAIN_COST // (cost * multiple), 1) if cost else multiple
         self.inline_units = INLINE_COST // cost if cost and frame_bytes <= INLINE_FRAME_BYTES else 0
-        fields = function, counting, rank, at.WORD * words, self.grain, self.inline_units
-        self.address = libc.allocate_copy(struct.pack("=6q", *fields))
+        grains = max(LONG_CALL_COST // (cost * self.grain), 1) if cost and long_calls else 1
+        fields = function, counting, rank, at.WORD * words, self.grain, self.inline_units, grains
+        self.address = libc.allocate_copy(struct.pack("=7q", *fields))
 
     def close(self) -> None:
         address, self.address = self.address, 0

@@ -105,7 +105,8 @@ def _share(stream: int, program: int, words: int, extra: int, units: int) -> Non
     threads = word[pool + at.THREADS]
     grain = word[program + at.GRAIN]
     # Several chunks a thread even out items of unequal cost, and threads that start late.
-    chunk = max(units // grain // (16 * threads), 1) * grain
+    least = min(word[program + at.LEAST_GRAINS], units // grain // threads + 1)
+    chunk = max(units // grain // (16 * threads), least) * grain
     chunks = (units - 1) // chunk + 1
     word[stream + at.JOB_FUNCTION] = word[program + at.FUNCTION]
     word[stream + at.JOB_WORDS] = words
