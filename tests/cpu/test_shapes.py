@@ -119,6 +119,28 @@ def test_histograms_of_any_size(device, dtype):
         assert_array_equal(sums.numpy(), np.bincount(bins % size, weights, size))
 
 
+@hal.kernel
+def extremes(least, greatest, bins, values):
+    i = hal.global_id(0)
+    for value in values[i]:
+        hal.atomic_min(least, bins[i], value)
+        hal.atomic_max(greatest, 0, value)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "float32"])
+def test_extremes_in_a_loop_with_more_bins_than_a_table_takes(device, dtype):
+    bins, values = numbers(3000, high=200_000), numbers((3000, 3), high=1000).astype(dtype)
+    bins[::2] %= 50
+    values[7, 1] = np.nan if dtype == "float32" else 2**32 - 1
+    least, greatest = np.full(200_000, 900, dtype), hal.zeros(1, dtype)
+    found = hal.array(least)
+    extremes(found[::-1], greatest, hal.array(bins), hal.array(values), over=3000)
+    with np.errstate(invalid="ignore"):
+        np.minimum.at(least[::-1], bins, values.min(axis=1))
+    assert_array_equal(found.numpy(), least)
+    assert_array_equal(greatest.numpy(), values.max())
+
+
 def test_a_bin_out_of_range_is_reported(device):
     bins = numbers(5000, high=8)
     bins[777] = 8

@@ -69,7 +69,7 @@ def test_the_last_group_of_a_huge_launch_has_the_last_item(shape):
     def furthest(out):
         place = hal.global_id()
         for axis in range(len(shape)):
-            hal.atomic_max(out, axis, place[axis])
+            out[axis] = max(out[axis], place[axis])
 
     args = (np.zeros(len(shape), "int64"),)
     engine = GridEngine(kernel_of(furthest, args, shape), attrs.evolve(GPU, max_grid=(65535,) * 3))

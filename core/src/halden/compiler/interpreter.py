@@ -109,7 +109,7 @@ class Group:
         if together != math.prod(self.size) and self.error is None:
             self.error = KernelError(
                 f"only {together} of the {math.prod(self.size)} items of group {self.id} reached "
-                f"the barrier or subgroup operation at which work item {first.global_id} waits",
+                f"the barrier or group operation at which work item {first.global_id} waits",
                 work_item=first.global_id,
             )
         self._exchanged = [value for _, _, value in arrived]
@@ -142,10 +142,15 @@ class Item:
             _running.item = outer
 
     def meet(self, value: Any) -> list[Any]:
-        """Waits for the group, and returns the values of this item's subgroup."""
+        """Waits for the group, and returns the values of all its items."""
+        return self.group.meet(self, _place(), value)
+
+    @property
+    def subgroup(self) -> range:
+        """The numbers of the items in this item's subgroup."""
         width = self.group.subgroup_size
         first = self.number - self.number % width
-        return self.group.meet(self, _place(), value)[first : first + width]
+        return range(first, min(first + width, math.prod(self.group.size)))
 
     def shared(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         place = _place()

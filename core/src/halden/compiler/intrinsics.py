@@ -6,7 +6,7 @@ reference interpreter runs. Axes are in C order, like those of an array.
 
 from __future__ import annotations
 
-import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, overload
@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from halden.compiler.interpreter import current_item
+from halden.compiler.interpreter import Item, current_item
 
 __all__ = [
     "atomic_add",
@@ -27,8 +27,12 @@ __all__ = [
     "atomic_xor",
     "barrier",
     "global_id",
+    "group_add",
     "group_count",
     "group_id",
+    "group_max",
+    "group_min",
+    "group_scan",
     "group_size",
     "hostcall",
     "local",
@@ -39,6 +43,7 @@ __all__ = [
     "subgroup_lane",
     "subgroup_max",
     "subgroup_min",
+    "subgroup_scan",
     "subgroup_shuffle",
     "subgroup_size",
 ]
@@ -185,38 +190,78 @@ def subgroup_lane() -> int:
 def subgroup_shuffle(value: Any, lane: int) -> Any:
     """The `value` of the item at `lane`, modulo the subgroup size."""
     item = current_item("subgroup_shuffle", grouped=True)
-    values = item.meet(value)
+    values, lanes = item.meet(value), item.subgroup
     source = operator.index(lane) % item.group.subgroup_size
-    return values[source] if source < len(values) else value
+    return values[lanes[source]] if source < len(lanes) else value
 
 
 def subgroup_ballot(condition: Any) -> np.uint64:
     """A bit for each lane of the subgroup, set where `condition` is true."""
-    votes = current_item("subgroup_ballot", grouped=True).meet(bool(condition))
-    return np.uint64(sum(vote << lane for lane, vote in enumerate(votes)))
+    item = current_item("subgroup_ballot", grouped=True)
+    votes = item.meet(bool(condition))
+    return np.uint64(sum(votes[number] << lane for lane, number in enumerate(item.subgroup)))
 
 
-def _reduce(name: str, value: Any, combine: np.ufunc) -> Any:
-    values = current_item(name, grouped=True).meet(value)
-    result = functools.reduce(combine, values)
-    if isinstance(result, np.generic) and not any(isinstance(v, np.generic) for v in values):
-        return result.item()
-    return result
+def _reduce(name: str, value: Any, combine: np.ufunc, items: Callable[[Item], range]) -> Any:
+    """Combines the values of some `items`, in the common type of the whole group's."""
+    item = current_item(name, grouped=True)
+    values, chosen = item.meet(value), items(item)
+    samples = {type(each): each for each in values}.values()
+    dtype = np.result_type(*samples)
+    # A sum of 16-bit floats is rounded only at its end.
+    wide = np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
+    terms = np.array(values[chosen.start : chosen.stop], dtype).astype(wide)
+    # Unlike `reduce`, this starts from the first term, and so keeps a negative zero.
+    result = combine.accumulate(terms, dtype=wide)[-1].astype(dtype)
+    return result if any(isinstance(each, np.generic) for each in samples) else result.item()
+
+
+def _subgroup(item: Item) -> range:
+    return item.subgroup
+
+
+def _group(item: Item) -> range:
+    return range(math.prod(item.group.size))
 
 
 def subgroup_add(value: Any) -> Any:
     """The sum of `value` over the subgroup, in an unspecified order."""
-    return _reduce("subgroup_add", value, np.add)
+    return _reduce("subgroup_add", value, np.add, _subgroup)
 
 
 def subgroup_min(value: Any) -> Any:
     """The least `value` of the subgroup, or nan if there is one."""
-    return _reduce("subgroup_min", value, np.minimum)
+    return _reduce("subgroup_min", value, np.minimum, _subgroup)
 
 
 def subgroup_max(value: Any) -> Any:
     """The greatest `value` of the subgroup, or nan if there is one."""
-    return _reduce("subgroup_max", value, np.maximum)
+    return _reduce("subgroup_max", value, np.maximum, _subgroup)
+
+
+def subgroup_scan(value: Any) -> Any:
+    """The sum of `value` over this item and the lanes before it, in an unspecified order."""
+    return _reduce("subgroup_scan", value, np.add, lambda i: range(i.subgroup.start, i.number + 1))
+
+
+def group_add(value: Any) -> Any:
+    """The sum of `value` over the group, in an unspecified order. Every item gets the same."""
+    return _reduce("group_add", value, np.add, _group)
+
+
+def group_min(value: Any) -> Any:
+    """The least `value` of the group, or nan if there is one."""
+    return _reduce("group_min", value, np.minimum, _group)
+
+
+def group_max(value: Any) -> Any:
+    """The greatest `value` of the group, or nan if there is one."""
+    return _reduce("group_max", value, np.maximum, _group)
+
+
+def group_scan(value: Any) -> Any:
+    """The sum of `value` over this item and those before it in the group, in C order."""
+    return _reduce("group_scan", value, np.add, lambda item: range(item.number + 1))
 
 
 def hostcall(function: Callable[..., Any], *args: Any, returns: DTypeLike | None = None) -> Any:

@@ -104,10 +104,9 @@ def _max_grid(target: GridTarget, size: Sequence[int]) -> list[int]:
 
 def _with_few_groups(plan: Plan, most: int) -> Plan:
     x, y, z = plan.max_grid
-    if plan.rank > 1:
-        return attrs.evolve(plan, max_groups=most)
-    # A backend may take it that tiles which fit `max_grid` have a group each.
-    return attrs.evolve(plan, max_grid=(min(x, most), y, z), max_groups=min(x, most))
+    most = min(most, x)
+    # Over one axis, a backend may take it that tiles which fit `max_grid` have a group each.
+    return attrs.evolve(plan, max_grid=(most if plan.rank == 1 else x, y, z), max_groups=most)
 
 
 def _extra_words(lowering: Lowering, plan: Plan) -> list[ir.Var]:
