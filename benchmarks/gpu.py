@@ -9,6 +9,7 @@ import statistics
 
 import cupy as cp
 import gpu_kernels as kernels
+import gpu_sums as sums
 import numpy as np
 import torch
 from gpu_kernels import PERIOD, saxpy
@@ -241,6 +242,35 @@ def transfer(table, name, upload, pinned):
     )
 
 
+# Atomics
+
+
+def our_sum(driver, workload):
+    with hal.use(twin(hal.device().info, driver)):
+        queue, (operation, check) = hal.queue(), workload()
+    return Entry("halden", repeated(operation, queue.synchronize), check)
+
+
+def tensor_of(values, size):
+    return torch.from_numpy(values).cuda().repeat(size // len(values) + 1)[:size]
+
+
+def dot_product(table, name, driver):
+    """`torch.dot` is one call of cublasSdot."""
+    operation = functools.partial(torch.dot, *(tensor_of(x, sums.DOT) for x in sums.factors()))
+    run = repeated(operation, torch.cuda.synchronize)
+    peer = Entry("cuBLAS", run, lambda: sums.check_dot(operation().item()))
+    table.compare(name, our_sum(driver, sums.dot), peer, target=2, nbytes=8 * sums.DOT)
+
+
+def histogram(table, name, driver, bins, skewed):
+    values = tensor_of(sums.samples(bins, skewed), sums.COUNTED)
+    operation = functools.partial(torch.histc, values, bins, 0, bins)
+    run = repeated(operation, torch.cuda.synchronize)
+    peer = Entry("torch.histc", run, lambda: sums.check_histogram(operation().cpu(), bins, skewed))
+    table.compare(name, our_sum(driver, lambda: sums.histogram(bins, skewed)), peer, target=2)
+
+
 # Vulkan
 
 
@@ -269,6 +299,10 @@ ROWS = [
     ("download 256 MiB to NumPy", transfer, False, False),
     ("upload 256 MiB, pinned", transfer, True, True),
     ("download 256 MiB, pinned", transfer, False, True),
+    ("dot product, 2^28 float32", dot_product, "cuda"),
+    *((name, histogram, "cuda", *shape) for name, shape in sums.HISTOGRAMS.items()),
+    ("Vulkan dot product", dot_product, "vulkan"),
+    *((f"Vulkan {name}", histogram, "vulkan", *shape) for name, shape in sums.HISTOGRAMS.items()),
     ("Vulkan copy", vulkan_streaming, "copy"),
     ("Vulkan triad", vulkan_streaming, "triad"),
     ("Vulkan replay", vulkan_replay),

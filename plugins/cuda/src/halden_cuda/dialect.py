@@ -12,7 +12,7 @@ from halden_cuda import binaries, nvrtc
 from halden_cuda.target import Target
 
 #: These limits are the same on every GPU that NVRTC compiles for.
-GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535))
+GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535), shared_memory=48 << 10)
 
 #: With this many registers a thread, every GPU keeps as many threads running as it can hold.
 _FREE_REGISTERS = 32

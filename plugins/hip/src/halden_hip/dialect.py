@@ -11,6 +11,7 @@ _GRID = codegen.GridTarget(
     max_grid=(2**31 - 1, 65535, 65535),
     max_group_size=(1024, 1024, 1024),
     max_axis_items=2**32 - 1,
+    shared_memory=64 << 10,
 )
 
 _PRELUDE = r"""

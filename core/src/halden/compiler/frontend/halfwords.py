@@ -86,7 +86,9 @@ class _Half:
     def compare_and_swap(self, atomic: ir.Atomic) -> None:
         expected = atomic.expected
         assert expected is not None
-        old = self._update(lambda old: fold.select(fold.compare("eq", old, expected), atomic.value, old))
+        old = self._update(
+            lambda old: fold.select(fold.compare("eq", old, expected), atomic.value, old)
+        )
         self._out.append(ir.Assign(atomic.target, old))
 
     def _update(self, change: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:

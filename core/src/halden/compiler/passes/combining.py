@@ -30,12 +30,12 @@ from halden.compiler.passes.updates import Accumulator
 from halden.compiler.signature import Type
 
 #: For all tables of a group. More would leave a multiprocessor room for fewer groups.
-_MAX_SHARED_BYTES = 20 << 10
+_MAX_SHARED_BYTES = 21 << 10
 #: An entry has up to 2**5 copies, which threads take in turn, so that neighbours seldom collide.
 #: An atomic on floats or on 64 bits in shared memory is often a loop, which a collision repeats.
 _MAX_SHIFT = 5
-_CLAIMED_SHIFT = 2
-_MIN_ENTRIES = 31
+#: Entries that have to be claimed have at least so many copies, and there are so many of them.
+_CLAIMED_COPIES, _MIN_CLAIMS, _MAX_CLAIMS = 4, 31, 1023
 _THREAD = ir.Id("local", 0)
 
 
@@ -105,11 +105,11 @@ class _Part:
         self._entries: ir.Expr = u32(1)
         self._shift: ir.Expr = u32(_MAX_SHIFT)
 
-        claims = room // ((kind.size << _CLAIMED_SHIFT) + Type.U32.size)
+        claims = min(room // (kind.size * _CLAIMED_COPIES + Type.U32.size), _MAX_CLAIMS)
         if accumulator.single and room >= 0:
             self._table = ir.Scratch(names.name("table"), kind, 1 << _MAX_SHIFT, "shared")
-        elif not accumulator.single and claims >= _MIN_ENTRIES:
-            size = claims << _CLAIMED_SHIFT
+        elif not accumulator.single and claims >= _MIN_CLAIMS:
+            size = (room - claims * Type.U32.size) // kind.size
             self._table = ir.Scratch(names.name("table"), kind, size, "shared")
             # An odd number spreads out elements that are a power of two apart.
             self._claims = ir.Scratch(names.name("claims"), Type.U32, claims - 1 | 1, "shared")

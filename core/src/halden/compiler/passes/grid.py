@@ -54,6 +54,8 @@ class GridTarget:
     - `item_bytes`: how much of each array one thread of an `over=` kernel handles, if its body is
       light. Elements count as at most 4 bytes, so 16 gives a thread up to 4 items of float32 or
       float64, or 16 of uint8. Zero gives it one item, and leaves its atomics as they are.
+    - `shared_memory`: the bytes of it that a group has on every device of the target, if those all
+      have barriers. It serves where no device says so through `Kernel.spare_shared`: in bundles.
     """
 
     max_grid: Triple
@@ -62,6 +64,7 @@ class GridTarget:
     max_axis_items: int | None = None
     group_items: int = 256
     item_bytes: int = 16
+    shared_memory: int = 0
 
 
 @attrs.frozen
@@ -200,7 +203,8 @@ class _Items:
         extra = _extra_words(lowering, plan)
         body = (*self._locate(plan, extra), *body)
         if accumulators:
-            combiner = Combiner(lowering, accumulators, self._threads, self._kernel.spare_shared)
+            spare = self._kernel.spare_shared or self._target.shared_memory
+            combiner = Combiner(lowering, accumulators, self._threads, spare)
             body = combiner.around(self._each_tile(plan, extra, body))
             lowering.scratch += combiner.scratch
         return plan, extra, lowering.finish(remove_dead_code(body))

@@ -25,6 +25,7 @@ def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
             max_grid=(2**31 - 1 if target.grid31 else 65535, 65535, 65535),
             group_items=256 if target.group256 else 128,
             item_bytes=16 if _gains_from_coarsening(kernel, target) else 0,
+            shared_memory=16 << 10,
         ),
     )
     emitter = _Emitter(grid, target)
