@@ -32,13 +32,14 @@ IN_PLACE: Path = PACKAGE / layout.FOLDER
 MODULES = [
     f"halden.runtime.{name}"
     for name in (
-        "base.process", "base.mapped", "base.layout", "base.device_state",
+        "base.process", "base.mapped", "base.element_types", "base.layout", "base.device_state",
         "ordering.stream_state", "ordering.outcome",
         "ordering.queue_state", "ordering.access_log", "ordering.storage", "ordering.scheduler",
         "ordering.cleanup", "ordering.issue", "memory.pool", "memory.elements",
         "memory.producers", "memory.foreign_streams",
-        "commands.current", "commands.variant", "commands.moves", "commands.transfer",
-        "commands.creation", "commands.borrowing", "commands.call", "commands.replay",
+        "commands.current", "commands.flattening", "commands.variant", "commands.moves",
+        "commands.transfer", "commands.creation", "commands.borrowing", "commands.call",
+        "commands.replay",
     )
 ]  # fmt: skip
 #: With these checks, the compiled code raises where C would read a wrong address or wrap around.

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +28,11 @@ def add(out, x, offset=np.int16(3)):
 @hal.kernel
 def put(out, value):
     out[0] = value
+
+
+@hal.kernel
+def put_all(out, *values):
+    out[0] = sum(values)
 
 
 @hal.kernel
@@ -127,6 +133,17 @@ def test_a_call_that_no_overload_fits_lists_them(build, device):
         commands.launch(put, out, commands.slot(like=1), over=1)
 
 
+def test_what_a_bundle_cannot_hold_is_refused_by_name(build, device):
+    put = device.load(build("put(float32[:, :], float)", "put(float32[:], float)"))["put"]
+    out = hal.zeros(2, "float32")
+    with pytest.raises(TypeError, match="argument 'out' is an array of complex64, but a bundle"):
+        put(hal.zeros(2, "complex64"), 1.0, over=1)
+    for value in [(1.0,), (), 1j, None, abs, hal.constant(1.0), SimpleNamespace(x=1.0)]:
+        with pytest.raises(TypeError, match=r"argument 'value' is .*, but a bundle"):
+            put(out, value, over=1)
+    assert not out.numpy().any()
+
+
 def test_a_device_takes_the_target_that_suits_it_best(build, monkeypatch):
     device = hal.device("cpu")
     baseline = "x86-64" if device.info.target.startswith("x86") else "aarch64"
@@ -186,7 +203,10 @@ def test_a_bundle_is_reproducible_and_names_no_directory(build, halden, tmp_path
         (["source.py", "-k", "broken(int64[:])"], "out[0] = {}"),
         (["source.py", "-k", "double(int)"], "it has add, put"),
         (["source.py", "-k", "put(int)"], "2 parameters: out, value"),
-        (["source.py", "-k", "put(complex64[:], int)"], "complex64[:] is not a type"),
+        (["source.py", "-k", "put(complex64[:], int)"], "argument 'out' is complex64[:], but a"),
+        (["source.py", "-k", "put(int8[:], (int, None))"], "argument 'value' is (int, None)"),
+        (["source.py", "-k", "put(float128[:], int)"], "float128[:] is not a type"),
+        (["source.py", "-k", "put_all(int8[:], int, int)"], "argument 'values' is *values"),
         (["source.py", "-k", PUT, "-t", "cpu:z80"], "z80"),
         (["source.py", "-k", PUT, "-t", "abacus"], "abacus"),
         (["source.py", "-k", PUT, "-o", "source.py"], "replace the source"),

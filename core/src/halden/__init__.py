@@ -42,6 +42,7 @@ from halden.compiler.intrinsics import (
     subgroup_shuffle,
     subgroup_size,
 )
+from halden.compiler.prelude.random import Random
 from halden.errors import (
     CompileError,
     DeadlockError,
@@ -74,6 +75,7 @@ from halden.runtime.api.kernel import Kernel, kernel
 from halden.runtime.api.queue import Queue, Timer, queue, use
 from halden.runtime.api.semaphore import Semaphore, wait_all, wait_any
 from halden.runtime.channels.channel import Channel, channels
+from halden.runtime.commands.constants import constant
 from halden.runtime.commands.creation import AllocationScope
 from halden.runtime.commands.current import synchronize
 from halden.runtime.commands.executable import Executable, Function
@@ -111,6 +113,7 @@ __all__ = [
     "MigrationStats",
     "OutOfMemoryError",
     "Queue",
+    "Random",
     "Semaphore",
     "Timer",
     "Trace",
@@ -126,6 +129,7 @@ __all__ = [
     "atomic_xor",
     "barrier",
     "channels",
+    "constant",
     "device",
     "devices",
     "drivers",
