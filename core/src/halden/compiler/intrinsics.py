@@ -121,7 +121,7 @@ def _atomic(
     # The interpreter runs one item at a time, so a plain update is atomic.
     current_item(name)
     old = array[index]
-    array[index] = update(old, _stored(value, array.dtype))
+    array[index] = update(old, _stored(value, old.dtype))
     return old
 
 
@@ -132,7 +132,10 @@ def _stored(value: Any, dtype: DTypeLike) -> Any:
 
 
 def atomic_add(array: Any, index: Shape, value: Any) -> Any:
-    """Adds `value` to `array[index]` in one indivisible step, and returns the old element."""
+    """Adds `value` to `array[index]` in one indivisible step, and returns the old element.
+
+    Of a complex element, each part is updated in an indivisible step of its own.
+    """
     return _atomic("atomic_add", array, index, value, operator.add)
 
 
@@ -168,10 +171,9 @@ def atomic_exchange(array: Any, index: Shape, value: Any) -> Any:
 
 def atomic_compare_exchange(array: Any, index: Shape, expected: Any, value: Any) -> Any:
     """Stores `value` if the element has the bits of `expected`, and returns the old element."""
-    bits = _stored(expected, array.dtype).tobytes()
 
     def update(old: Any, new: Any) -> Any:
-        return new if old.tobytes() == bits else old
+        return new if old.tobytes() == _stored(expected, old.dtype).tobytes() else old
 
     return _atomic("atomic_compare_exchange", array, index, value, update)
 

@@ -1,22 +1,42 @@
-"""The intrinsics that exchange values within a subgroup or a group."""
+"""The intrinsics that exchange values within a subgroup or a group.
+
+The IR has shuffles and reductions of a subgroup. The others are inlined from `prelude.groups`.
+"""
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
 from halden.compiler import intrinsics, ir
-from halden.compiler.frontend import conversions, flow, fold, ufuncs
+from halden.compiler.frontend import conversions, elements, flow, fold, ufuncs
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.device_calls import group_size
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.library import Handler
 from halden.compiler.frontend.values import (
-    Either,
     Scalar,
+    Static,
     Value,
     describe,
+    kind_of,
+    literal,
+    number,
+    options_of,
     unexpected,
     weak,
 )
-from halden.compiler.signature import ScalarType, Type
+from halden.compiler.prelude import groups
+from halden.compiler.signature import Type
+from halden.records import Feature
+
+#: How many totals of runs a group combines in one round: 1,024 items in subgroups of 32.
+_RUNS = 32
+_COMBINE = {"add": groups.add, "min": groups.least, "max": groups.greatest}
 
 
 def _subgroup_id(kind: ir.IdKind, name: str) -> Handler:
@@ -27,31 +47,101 @@ def _subgroup_id(kind: ir.IdKind, name: str) -> Handler:
     return handler
 
 
-def _exchange(b: Builder, op: ir.SubgroupOp, value: Value, lane: Value | None = None) -> Value:
-    name = f"subgroup_{op}"
+def _by_parts(
+    b: Builder, name: str, op: ir.SubgroupOp, value: Value, exchange: Callable[[Scalar], ir.Expr]
+) -> Value:
+    """Applies `exchange` to a number, or to each part of a complex one, in 32 or 64 bits."""
     group_size(b, name)
-    if not isinstance(value, Scalar | Either):
+    value = elements.operand(b, value)
+    if not (options := options_of(value)):
         raise unexpected(value, "a number")
-    # Lanes may hold different types, and the exchange needs one.
-    kinds = [option.kind for option in (value.options if isinstance(value, Either) else (value,))]
-    kind = ScalarType(Type(ufuncs.result_type(kinds).name), all(kind.weak for kind in kinds))
+    # Items may hold different types, and the exchange needs one.
+    kinds = [option.kind for option in options]
+    kind = kind_of(ufuncs.result_type(kinds), all(each.weak for each in kinds))
     if kind.type is Type.BOOL and op == "add":
-        raise Refusal(
-            f"hal.subgroup_add was given {describe(value)}",
-            "convert it with int(), or use hal.subgroup_ballot",
-        )
-    expr = flow.as_expr(b, lambda scalar: conversions.promote(b, scalar, kind.type), value)
-    if kind.type.bits < 32:
-        expr = fold.cast(expr, Type.F32 if kind.type.is_float else Type.I32)
-    source = None if lane is None else conversions.integer(b, lane, "a lane")
-    target = b.variable(expr.type)
-    b.meet(ir.Subgroup(target, op, expr, source), name)
-    result = fold.cast(target, kind.type)
-    return weak(result) if kind.weak else Scalar(result)
+        raise Refusal(f"hal.{name} was given {describe(value)}", "convert it with int()")
+    if kind.is_complex and op in ("min", "max"):
+        raise Refusal(f"hal.{name} was given {describe(value)}", "take its .real, .imag or abs()")
+    wide = kind.type if kind.type.bits >= 32 else Type.F32 if kind.type.is_float else Type.I32
+    parts = [
+        Scalar(b.bind(fold.cast(expr, wide)), weak=kind.weak and wide.bits == 64)
+        for expr in conversions.construct_number(b, value, kind).exprs
+    ]
+    known = len(b.meetings)
+    results = [exchange(part) for part in parts]
+    for key, (statement, _, _) in list(itertools.islice(b.meetings.items(), known, None)):
+        b.meetings[key] = statement, name, b.position
+    if kind.is_bfloat16:
+        return conversions.convert(b, Scalar(results[0]), kind)
+    return number(kind, *(fold.cast(result, kind.type) for result in results))
 
 
-def _reduction(op: ir.SubgroupOp) -> Handler:
-    return lambda b, /, value: _exchange(b, op, value)
+def _in_subgroup(
+    b: Builder, op: ir.SubgroupOp, value: Scalar, lane: ir.Expr | None = None
+) -> ir.Var:
+    target = b.variable(value.type)
+    b.meet(ir.Subgroup(target, op, value.expr, lane), f"subgroup_{op}")
+    return target
+
+
+def _inline(b: Builder, function: Callable[..., Any], *args: Value) -> Scalar:
+    """Its indices are in range, and a check before a barrier would cost the group a vote."""
+    options, b.options = b.options, attrs.evolve(b.options, checked=False)
+    result = b.call(Static(function, function.__name__), args)
+    b.options = options
+    assert isinstance(result, Scalar)
+    return result
+
+
+def _in_group(b: Builder, op: ir.SubgroupOp, value: Scalar, scan: bool) -> ir.Expr:
+    items, features = math.prod(group_size(b, "")), b.options.features
+    combine: Value = Static(_COMBINE[op])
+    as_bits = value.weak and value.type is Type.F64 and Feature.FLOAT64 not in features
+    own = Scalar(fold.bitcast(value.expr, Type.U64) if as_bits else value.expr)
+    if as_bits:
+        combine = b.call(Static(groups.on_bits), [combine])
+
+    def workspace(role: str, size: int) -> Value:
+        if (role, own.type) not in b.workspaces:
+            shape, dtype = literal(size), Static(own.type.dtype)
+            b.workspaces[role, own.type] = b.call(Static(intrinsics.shared), [shape, dtype])
+        return b.workspaces[role, own.type]
+
+    width: Value
+    if Feature.SUBGROUPS in features and not as_bits:
+        width = weak(ir.Id("subgroup_size"))
+        own = _inline(b, groups.subgroup_scan, own) if scan else Scalar(_in_subgroup(b, op, own))
+    else:
+        # Both stages are then about as long. An odd width starts each run in another memory bank.
+        width = literal(math.isqrt(items) + 1 | 1)
+        own = _inline(b, groups.run_scan, own, combine, width, workspace("values", items))
+    room = min(items, _RUNS)
+    arrays = workspace("ends", room), workspace("sums", room + 1)
+    result = _inline(b, groups.across_runs, own, combine, width, *arrays, literal(scan))
+    return fold.bitcast(result.expr, value.type)
+
+
+def _group_operation(name: str, op: ir.SubgroupOp, scan: bool = False) -> Handler:
+    return lambda b, /, value: _by_parts(b, name, op, value, lambda x: _in_group(b, op, x, scan))
+
+
+def _subgroup_reduction(op: ir.SubgroupOp) -> Handler:
+    name = f"subgroup_{op}"
+    return lambda b, /, value: _by_parts(b, name, op, value, lambda x: _in_subgroup(b, op, x))
+
+
+def _subgroup_scan(b: Builder, /, value: Value) -> Value:
+    def scan(part: Scalar) -> ir.Expr:
+        return _inline(b, groups.subgroup_scan, part).expr
+
+    return _by_parts(b, "subgroup_scan", "add", value, scan)
+
+
+def _shuffle(b: Builder, /, value: Value, lane: Value) -> Value:
+    def shuffle(part: Scalar) -> ir.Expr:
+        return _in_subgroup(b, "shuffle", part, conversions.integer(b, lane, "a lane"))
+
+    return _by_parts(b, "subgroup_shuffle", "shuffle", value, shuffle)
 
 
 def _ballot(b: Builder, /, condition: Value) -> Value:
@@ -61,12 +151,28 @@ def _ballot(b: Builder, /, condition: Value) -> Value:
     return Scalar(target)
 
 
+def _to_bits(b: Builder, /, value: Value) -> Value:
+    return Scalar(flow.as_expr(b, lambda x: fold.bitcast(x.expr, Type.U64), value))
+
+
+def _from_bits(b: Builder, /, bits: Value) -> Value:
+    return weak(flow.as_expr(b, lambda x: fold.bitcast(x.expr, Type.F64), bits))
+
+
 FUNCTIONS: dict[object, Handler] = {
+    intrinsics.group_add: _group_operation("group_add", "add"),
+    intrinsics.group_min: _group_operation("group_min", "min"),
+    intrinsics.group_max: _group_operation("group_max", "max"),
+    intrinsics.group_scan: _group_operation("group_scan", "add", scan=True),
     intrinsics.subgroup_size: _subgroup_id("subgroup_size", "subgroup_size"),
     intrinsics.subgroup_lane: _subgroup_id("lane", "subgroup_lane"),
-    intrinsics.subgroup_shuffle: lambda b, /, value, lane: _exchange(b, "shuffle", value, lane),
+    intrinsics.subgroup_shuffle: _shuffle,
     intrinsics.subgroup_ballot: _ballot,
-    intrinsics.subgroup_add: _reduction("add"),
-    intrinsics.subgroup_min: _reduction("min"),
-    intrinsics.subgroup_max: _reduction("max"),
+    intrinsics.subgroup_add: _subgroup_reduction("add"),
+    intrinsics.subgroup_min: _subgroup_reduction("min"),
+    intrinsics.subgroup_max: _subgroup_reduction("max"),
+    intrinsics.subgroup_scan: _subgroup_scan,
+    # As written, they would ask for an np.float64.
+    groups.to_bits: _to_bits,
+    groups.from_bits: _from_bits,
 }

@@ -11,7 +11,15 @@ import attrs
 
 from halden.compiler import ir
 from halden.compiler.arguments import Signature
-from halden.compiler.frontend import calls, finishing, float64, parameters, source, uniformity
+from halden.compiler.frontend import (
+    calls,
+    finishing,
+    float64,
+    halfwords,
+    parameters,
+    source,
+    uniformity,
+)
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.device_calls import MAX_LOCAL_BYTES
@@ -85,7 +93,7 @@ def _kernel(t: KernelTranslator) -> ir.Kernel:
             "make one array and pass it to the helpers, or pass a device array as working space",
         )
     _require_uniform(b, kernel)
-    return kernel
+    return halfwords.expand(b, kernel)
 
 
 def _require_uniform(b: Builder, kernel: ir.Kernel) -> None:

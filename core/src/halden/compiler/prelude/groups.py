@@ -23,11 +23,11 @@ def add(a: Any, b: Any) -> Any:
 
 
 def least(a: Any, b: Any) -> Any:
-    return b if (b < a) | (b != b) else a  # noqa: PLR0124
+    return b if (b < a) | (b != b) else a
 
 
 def greatest(a: Any, b: Any) -> Any:
-    return b if (b > a) | (b != b) else a  # noqa: PLR0124
+    return b if (b > a) | (b != b) else a
 
 
 def to_bits(value: float) -> np.uint64:

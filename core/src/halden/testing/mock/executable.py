@@ -57,7 +57,8 @@ class MockKernel(KernelFunction):
         self._evaluate(words)
 
     def _check_access(self, address: int, nbytes: int, writes: bool) -> None:
-        self._device.memory.find(address, nbytes)
+        # A 16-bit atomic swaps the word around its element, which may be the last of a block.
+        self._device.memory.find(address, 2 if nbytes == 4 else nbytes)
 
     def close(self) -> None:
         self._device.monitor.enter("close", releases=True)
