@@ -5,7 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from halden.compiler import ir
-from halden.records import Feature, Frame
+from halden.records import Feature, Frame, Limits
 
 
 @attrs.frozen
@@ -17,6 +17,13 @@ class Options:
     fast_math: bool = False
     #: What the device is known to have. They only choose among algorithms with one meaning.
     features: frozenset[Feature] = frozenset()
+    #: The width of the device's subgroups, or zero if it has none or is not known.
+    subgroup_size: int = 0
+
+    def on(self, features: frozenset[Feature], limits: Limits) -> "Options":
+        """The same options, for a device."""
+        width = limits.subgroup_size if Feature.SUBGROUPS in features else 0
+        return attrs.evolve(self, features=features, subgroup_size=width)
 
 
 @attrs.frozen(eq=False)

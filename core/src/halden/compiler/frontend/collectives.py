@@ -34,8 +34,6 @@ from halden.compiler.prelude import groups
 from halden.compiler.signature import Type
 from halden.records import Feature
 
-#: How many totals of runs a group combines in one round: 1,024 items in subgroups of 32.
-_RUNS = 32
 _COMBINE = {"add": groups.add, "min": groups.least, "max": groups.greatest}
 
 
@@ -93,8 +91,14 @@ def _inline(b: Builder, function: Callable[..., Any], *args: Value) -> Scalar:
     return result
 
 
+def _scan_lanes(b: Builder, value: Scalar) -> ir.Expr:
+    items = math.prod(b.signature.group_size or ())
+    lanes = min(items, b.options.subgroup_size or items)
+    return _inline(b, groups.subgroup_scan, value, literal(lanes)).expr
+
+
 def _in_group(b: Builder, op: ir.SubgroupOp, value: Scalar, scan: bool) -> ir.Expr:
-    items, features = math.prod(group_size(b, "")), b.options.features
+    items, features = math.prod(b.signature.group_size or ()), b.options.features
     combine: Value = Static(_COMBINE[op])
     as_bits = value.weak and value.type is Type.F64 and Feature.FLOAT64 not in features
     own = Scalar(fold.bitcast(value.expr, Type.U64) if as_bits else value.expr)
@@ -102,22 +106,20 @@ def _in_group(b: Builder, op: ir.SubgroupOp, value: Scalar, scan: bool) -> ir.Ex
         combine = b.call(Static(groups.on_bits), [combine])
 
     def workspace(role: str, size: int) -> Value:
-        if (role, own.type) not in b.workspaces:
-            shape, dtype = literal(size), Static(own.type.dtype)
-            b.workspaces[role, own.type] = b.call(Static(intrinsics.shared), [shape, dtype])
-        return b.workspaces[role, own.type]
+        if (key := (role, own.type, size)) not in b.workspaces:
+            arguments = literal(size), Static(own.type.dtype)
+            b.workspaces[key] = b.call(Static(intrinsics.shared), arguments)
+        return b.workspaces[key]
 
-    width: Value
-    if Feature.SUBGROUPS in features and not as_bits:
-        width = weak(ir.Id("subgroup_size"))
-        own = _inline(b, groups.subgroup_scan, own) if scan else Scalar(_in_subgroup(b, op, own))
+    width = 0 if as_bits else b.options.subgroup_size
+    if width:
+        own = Scalar(_scan_lanes(b, own) if scan else _in_subgroup(b, op, own))
     else:
         # Both stages are then about as long. An odd width starts each run in another memory bank.
-        width = literal(math.isqrt(items) + 1 | 1)
-        own = _inline(b, groups.run_scan, own, combine, width, workspace("values", items))
-    room = min(items, _RUNS)
-    arrays = workspace("ends", room), workspace("sums", room + 1)
-    result = _inline(b, groups.across_runs, own, combine, width, *arrays, literal(scan))
+        width = math.isqrt(items) + 1 | 1
+        own = _inline(b, groups.run_scan, own, combine, literal(width), workspace("values", items))
+    arrays = [workspace(role, -(-items // width)) for role in ("ends", "sums")]
+    result = _inline(b, groups.across_runs, own, combine, literal(width), *arrays, literal(scan))
     return fold.bitcast(result.expr, value.type)
 
 
@@ -131,10 +133,7 @@ def _subgroup_reduction(op: ir.SubgroupOp) -> Handler:
 
 
 def _subgroup_scan(b: Builder, /, value: Value) -> Value:
-    def scan(part: Scalar) -> ir.Expr:
-        return _inline(b, groups.subgroup_scan, part).expr
-
-    return _by_parts(b, "subgroup_scan", "add", value, scan)
+    return _by_parts(b, "subgroup_scan", "add", value, lambda part: _scan_lanes(b, part))
 
 
 def _shuffle(b: Builder, /, value: Value, lane: Value) -> Value:

@@ -50,10 +50,11 @@ def _number() -> int:
     return number
 
 
-def subgroup_scan(value: Any) -> Any:
+def subgroup_scan(value: Any, lanes: int) -> Any:
+    """A subgroup has at most so many `lanes`."""
     lane = hal.subgroup_lane()
     for distance in (1, 2, 4, 8, 16, 32):
-        if distance < math.prod(hal.group_size()) and distance < hal.subgroup_size():
+        if distance < lanes:
             before = hal.subgroup_shuffle(value, lane - distance)
             value = before + value if lane >= distance else value
     return value
@@ -77,26 +78,22 @@ def run_scan(value: Any, combine: Combine, width: int, values: Any) -> Any:
 def across_runs(value: Any, combine: Combine, width: int, ends: Any, sums: Any, scan: bool) -> Any:
     """Finishes a scan or a reduction. The last item of each run has that run's total in `value`.
 
-    A subgroup's width is not known yet, so there may be more runs than `ends` has cells. They then
-    take several rounds. `sums` has one cell more.
+    `ends` and `sums` have a cell for each run. The first of `sums` gets the group's total, and
+    each other the total of the runs before it.
     """
-    me, items, room = _number(), math.prod(hal.group_size()), len(ends)
-    # Unsigned 32-bit divisions are the cheapest.
-    run = int(np.uint32(me) // np.uint32(width))
-    runs = int(np.uint32(items - 1) // np.uint32(width)) + 1
-    total = result = value
-    for turn in range((runs + room - 1) // room):
-        cell = run - turn * room
-        if 0 <= cell < room and (me == (run + 1) * width - 1 or me == items - 1):
-            ends[cell] = value
-        hal.barrier()
-        if me == 0:
-            for k in range(min(runs - turn * room, room)):
-                if scan:
-                    sums[k] = total
-                total = combine(total, ends[k]) if turn + k else ends[k]
-            sums[room] = total
-        hal.barrier()
-        if scan and 0 <= cell < room and run > 0:
-            result = combine(sums[cell], value)
-    return result if scan else sums[room]
+    me = _number()
+    run = me // width
+    if me % width == width - 1 or me == math.prod(hal.group_size()) - 1:
+        ends[run] = value
+    hal.barrier()
+    if me == 0:
+        total = ends[0]
+        for k in range(1, len(ends)):
+            if scan:
+                sums[k] = total
+            total = combine(total, ends[k])
+        sums[0] = total
+    hal.barrier()
+    if scan:
+        return combine(sums[run], value) if run else value
+    return sums[0]

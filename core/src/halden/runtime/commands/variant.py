@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import attrs
-
 from halden.backend import Binary, Command, KernelFunction, Launch, Stream
 from halden.compiler import frontend
 from halden.compiler.signature import ArrayType, KernelInfo, Parameter, Type
@@ -295,7 +293,7 @@ def variants_of(function: Any, parameters: Sequence[str], options: Options) -> V
     frontend.capture(function)
 
     def compile_for(device: DeviceState, call: Description) -> Variant | None:
-        translation = call.translate(function, attrs.evolve(options, features=device.info.features))
+        translation = call.translate(function, options.on(device.info.features, device.info.limits))
         if translation is None:
             return None
         info, binary = compiling.compile_for(device, translation)

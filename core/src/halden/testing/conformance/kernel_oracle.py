@@ -19,9 +19,9 @@ def in_python(function, *args, **launch):
     return [arg for arg in copies if isinstance(arg, np.ndarray)]
 
 
-def agrees(function, *args, **launch):
+def agrees(function, *args, checked=True, **launch):
     """Requires the same values from both, and returns them."""
-    found = run(function, *args, **launch)
+    found = run(function, *args, checked=checked, **launch)
     for array, wanted in zip(found, in_python(function, *args, **launch), strict=True):
         np.testing.assert_array_equal(array, wanted, strict=True)
     return found

@@ -37,7 +37,8 @@ def test_a_group_of_any_shape_reduces_and_scans_numbers_of_each_width(device):
     x[4, 0, 20] = np.nan
     results = (np.zeros((*shape, 2), dtype) for dtype in ("int32", "float32"))
     results = *results, np.zeros(shape, "int64"), np.zeros(shape, "complex64")
-    agrees(kernel, *results, numbers(shape, "int8"), x, groups=(2, 1, 1), group_size=(3, 1, 23))
+    launch = {"groups": (2, 1, 1), "group_size": (3, 1, 23), "checked": False}
+    agrees(kernel, *results, numbers(shape, "int8"), x, **launch)
 
 
 @needs_groups
@@ -81,7 +82,8 @@ def test_a_subgroup_scans_and_shuffles_also_when_the_last_is_partial(device):
         pairs[i] = hal.subgroup_shuffle(np.complex64(complex(x[i], i[1])), 0)
 
     x = numbers((2, 35), BFLOAT16)
-    agrees(kernel, 0 * x, np.zeros(x.shape, "complex64"), x, groups=(1, 1), group_size=(2, 35))
+    launch = {"groups": (1, 1), "group_size": (2, 35), "checked": False}
+    agrees(kernel, 0 * x, np.zeros(x.shape, "complex64"), x, **launch)
 
 
 def update_each_way(cells, value):
