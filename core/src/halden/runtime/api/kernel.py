@@ -181,7 +181,7 @@ class MethodKernel(MethodHandle, PythonKernel):
 
     def __init__(self, function: FunctionType, options: Options, of_class: bool) -> None:
         PythonKernel.__init__(self, function, options)
-        self._bound_class, self._of_class = BoundKernel, of_class
+        self._bound_class, self._new, self._of_class = BoundKernel, BoundKernel.__new__, of_class
 
 
 def _decorate(function: Any, options: Options) -> PythonKernel:

@@ -192,9 +192,11 @@ class KernelHandle:
 class MethodHandle(KernelHandle):
     """The base of a kernel that is a method. Its bound form is a `_bound_class`."""
 
-    __slots__ = ("_bound_class", "_of_class")
+    __slots__ = ("_bound_class", "_new", "_of_class")
 
     _bound_class: Any
+    #: That class's `__new__`. This runs at every call, and looking it up would show.
+    _new: Any
     #: Whether it is bound to a class, and not to an instance.
     _of_class: bool
 
@@ -203,7 +205,7 @@ class MethodHandle(KernelHandle):
             instance = owner
         elif instance is None:
             return self
-        bound: BoundHandle = self._bound_class.__new__(self._bound_class)
+        bound: BoundHandle = self._new(self._bound_class)
         bound._caller, bound._receiver, bound._unbound = self._caller, (instance,), self
         return bound
 

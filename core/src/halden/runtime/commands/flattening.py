@@ -78,7 +78,10 @@ class Form:
         #: Whether all the names are looked up in `__dict__`.
         self.in_dict: bool = self.has_dict and members.keys().isdisjoint(names)
         in_slots = len(names) > 1 and members.keys() >= set(names)
-        self.getter = operator.attrgetter(*names) if in_slots else None
+        #: Reads all the names at once, from the instance or from its `__dict__`, if it has them.
+        self.getter: Any = operator.attrgetter(*names) if in_slots else None
+        if self.in_dict and len(names) > 1:
+            self.getter = operator.itemgetter(*names)
         own = [getattr(cls, name, None) is vars(tuple)[name] for name in ("__iter__", "__len__")]
         #: Whether a loop over a tuple of this class, and its `len`, run no code of the class.
         self.transparent: bool = all(own)
@@ -100,6 +103,12 @@ class Form:
         """The value of each of `names`, or `ABSENT`."""
         if self.in_dict:
             own = record.__dict__
+            getter = self.getter
+            if getter is not None and type(own) is dict:
+                try:
+                    return getter(own)
+                except KeyError:  # It would be slow to find that out at every call.
+                    self.getter = None
             values: list[Any] = []
             for name in self.names:
                 values.append(own.get(name, ABSENT))

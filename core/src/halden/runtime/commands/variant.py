@@ -253,9 +253,9 @@ class Variants:
         size: Shape | None,
     ) -> Variant | None:
         """The last call's variant, if it takes these arguments too. It appends their leaves."""
-        key: tuple[Any, ...]
-        variant: Variant | None
-        key, variant = self._last[0], self._last[1]
+        last: tuple[Any, ...] = self._last
+        key: tuple[Any, ...] = last[0]
+        variant: Variant | None = last[1]
         if variant is None or variant.patterns is None:
             return None
         same: bool = key[0] is device and key[1] == rank and key[2] == size
