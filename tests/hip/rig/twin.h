@@ -74,6 +74,22 @@ inline int __builtin_amdgcn_ds_bpermute(int address, int value) {
   return wave->active >> lane & 1 ? int(wave->values[lane]) : 0x7b7b7b7b;
 }
 
+// Approximate math. As on the GPU, subnormal numbers count as zeros, and angles are in turns.
+
+namespace rig {
+
+inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; }
+
+}  // namespace rig
+
+#define __builtin_amdgcn_rcpf(x) rig::flush(1 / rig::flush(x))
+#define __builtin_amdgcn_rsqf(x) (1 / __builtin_sqrtf(rig::flush(x)))
+#define __builtin_amdgcn_sqrtf(x) __builtin_sqrtf(rig::flush(x))
+#define __builtin_amdgcn_exp2f(x) rig::flush(__builtin_exp2f(x))
+#define __builtin_amdgcn_logf(x) __builtin_log2f(rig::flush(x))
+#define __builtin_amdgcn_sinf(x) float(__builtin_sin(6.283185307179586 * (x)))
+#define __builtin_amdgcn_cosf(x) float(__builtin_cos(6.283185307179586 * (x)))
+
 // Atomics. Queues run on separate threads, so these are real ones. Each stands for one instruction,
 // with the faults that it has on the GPU.
 
@@ -95,7 +111,6 @@ T sum(const T*, T a, T b) {
 
 inline float sum(const float* address, float a, float b) {
   if (!rig_group->atomics.add_flushes || __builtin_amdgcn_is_shared(address)) return a + b;
-  auto flush = [](float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? x * 0 : x; };
   return flush(flush(a) + flush(b));
 }
 

@@ -16,6 +16,7 @@ from halden.compiler.evaluator import PreparedKernel, evaluate
 from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
 from halden.compiler.passes.lowering import Proof, Rows, lower, prove_launch, split_rows
 from halden.compiler.passes.plan import GridLaunch, Plan
+from halden.compiler.passes.routines import Routine, math_routine
 from halden.compiler.passes.uniformity import uniform_variables
 from halden.compiler.printer import format_kernel
 from halden.compiler.serialize import kernel_from_bytes, kernel_to_bytes
@@ -32,6 +33,7 @@ __all__ = [
     "Plan",
     "PreparedKernel",
     "Proof",
+    "Routine",
     "Rows",
     "Type",
     "cache",
@@ -43,6 +45,7 @@ __all__ = [
     "kernel_from_bytes",
     "kernel_to_bytes",
     "lower",
+    "math_routine",
     "prove_launch",
     "split_rows",
     "status",

@@ -178,6 +178,17 @@ LIBRARY_MATH = frozenset({
     "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
     "erf", "erfc", "tgamma", "lgamma", "fmod", "copysign", "nextafter",
 })  # fmt: skip
+#: A GPU's quick float32 instructions: `1 / x`, `1 / sqrt(x)`, and C's functions of these names.
+#: Lowering makes only those that the backend asks for, and only in a kernel with `fast_math`.
+#: They keep C's special values and the bounds of docs/math.md, and may flush subnormal numbers.
+APPROXIMATE_MATH = frozenset({
+    "approx_rcp", "approx_rsqrt", "approx_sqrt", "approx_exp2", "approx_log2",
+    "approx_sin", "approx_cos",
+})  # fmt: skip
+#: How many arguments each function takes.
+MATH_ARITY = dict.fromkeys(PRIMITIVE_MATH | LIBRARY_MATH | APPROXIMATE_MATH, 1) | {
+    "pow": 2, "hypot": 2, "atan2": 2, "fmod": 2, "copysign": 2, "nextafter": 2, "fma": 3,
+}  # fmt: skip
 
 
 @attrs.frozen(cache_hash=True)
@@ -185,7 +196,8 @@ class Math:
     """The function `name`, of `PRIMITIVE_MATH` or `LIBRARY_MATH`, with C's meaning.
 
     The `args` and the result are all float32 or all float64. Every backend implements the primitive
-    functions, correctly rounded. Lowering expands the others, unless told to leave them.
+    functions, correctly rounded. Lowering expands the others, unless told to leave them. It
+    may also make those of `APPROXIMATE_MATH`, if asked to.
     """
 
     name: str

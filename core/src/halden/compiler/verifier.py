@@ -14,9 +14,6 @@ from halden.compiler import ir, status
 from halden.compiler.signature import MAX_RANK, ArrayType, Field, KernelInfo, Site, Type
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*[0-9]")
-_ARITY = dict.fromkeys(ir.PRIMITIVE_MATH | ir.LIBRARY_MATH, 1) | {
-    "pow": 2, "hypot": 2, "atan2": 2, "fmod": 2, "copysign": 2, "nextafter": 2, "fma": 3,
-}  # fmt: skip
 
 _INTEGERS = frozenset(kind for kind in Type if kind.is_integer)
 _NUMBERS = frozenset(Type) - {Type.BOOL}
@@ -181,10 +178,12 @@ class _Verifier:
                     f"cannot bitcast {source.value} to {kind.value}",
                 )
             case ir.Math(name, args):
-                _require(_ARITY.get(name) == len(args), f"no {name!r} of {len(args)} arguments")
+                known = ir.MATH_ARITY.get(name) == len(args)
+                _require(known, f"no {name!r} of {len(args)} arguments")
                 for arg in args:
                     self.expect(arg, expr.type)
-                _require(expr.type in (Type.F32, Type.F64), f"{name} of {expr.type.value}")
+                kinds = (Type.F32,) if name in ir.APPROXIMATE_MATH else (Type.F32, Type.F64)
+                _require(expr.type in kinds, f"{name} of {expr.type.value}")
             case ir.Wrap(index, extent) | ir.InBounds(index, extent):
                 self.high_level(type(expr).__name__)
                 self.expect(index, Type.I64)

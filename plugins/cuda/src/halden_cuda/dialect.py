@@ -41,6 +41,14 @@ static __device__ __forceinline__ u32 in_32_bits(u32 value) {
     asm("" : "+r"(value));
     return value;
 }
+// Without `ftz`, each would take three more instructions to scale a subnormal number.
+#define APPROXIMATE(name, instruction)                                        \\
+    static __device__ __forceinline__ f32 approx_##name(f32 x) {              \\
+        asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));        \\
+        return x;                                                             \\
+    }
+APPROXIMATE(rcp, "rcp") APPROXIMATE(rsqrt, "rsqrt") APPROXIMATE(sqrt, "sqrt")
+APPROXIMATE(exp2, "ex2") APPROXIMATE(log2, "lg2") APPROXIMATE(sin, "sin") APPROXIMATE(cos, "cos")
 """
 
 DIALECT = codegen.Dialect(
@@ -67,7 +75,7 @@ _HOST_CALL_DIALECT = attrs.evolve(DIALECT, reconverge="__nanosleep(2000)")
 def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
     dialect = _HOST_CALL_DIALECT if Feature.HOSTCALL in kernel.info.features else DIALECT
     # NVRTC has the whole math library built in, and its errors are within halden's bounds.
-    return generate(kernel, GRID, dialect, ir.LIBRARY_MATH)
+    return generate(kernel, GRID, dialect, ir.LIBRARY_MATH | ir.APPROXIMATE_MATH)
 
 
 def register_options(kernel: ir.Kernel, target: Target) -> list[str]:

@@ -34,6 +34,19 @@ HALDEN_INLINE f32 opaque(f32 value) {
     return value;
 }
 
+HALDEN_INLINE f32 approx_rcp(f32 x) { return __builtin_amdgcn_rcpf(x); }
+HALDEN_INLINE f32 approx_rsqrt(f32 x) { return __builtin_amdgcn_rsqf(x); }
+HALDEN_INLINE f32 approx_sqrt(f32 x) { return __builtin_amdgcn_sqrtf(x); }
+HALDEN_INLINE f32 approx_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+HALDEN_INLINE f32 approx_log2(f32 x) { return __builtin_amdgcn_logf(x); }
+// These two instructions take turns, and on older GPUs no more than 256 of them.
+HALDEN_INLINE f32 turns(f32 angle) {
+    const f32 all = opaque(angle * 0.15915494f);
+    return all - __builtin_rintf(all);
+}
+HALDEN_INLINE f32 approx_sin(f32 x) { return __builtin_amdgcn_sinf(turns(x)); }
+HALDEN_INLINE f32 approx_cos(f32 x) { return __builtin_amdgcn_cosf(turns(x)); }
+
 }  // namespace amd
 """
 
@@ -61,6 +74,7 @@ def _dialect(target: str, own_memory: bool) -> codegen.Dialect:
         half_to_float="amd::opaque((f32)__builtin_bit_cast(_Float16, (u16)({bits})))",
         float_to_half="__builtin_bit_cast(u16, (_Float16)amd::opaque({value}))",
         math="__builtin_{name}{suffix}",
+        approximate="amd::{name}",
         popcount="__builtin_popcountll({value})",
         clz="__builtin_clzll({value})",
         copy_bytes="__builtin_memcpy",
@@ -68,8 +82,8 @@ def _dialect(target: str, own_memory: bool) -> codegen.Dialect:
 
 
 def to_grid(kernel: ir.Kernel) -> codegen.GridKernel:
-    """Math is halden's own, whose error bounds are tested."""
-    return codegen.to_grid(kernel, _GRID, frozenset())
+    """The math library is halden's own, whose error bounds are tested."""
+    return codegen.to_grid(kernel, _GRID, ir.APPROXIMATE_MATH)
 
 
 def emit(grid: codegen.GridKernel, target: str, own_memory: bool = False) -> str:

@@ -63,6 +63,8 @@ class Dialect:
     - `math`: the name of the function `{name}` of C's math library, where `{suffix}` is "f" for
       float32 and empty for float64. It needs fabs, `ir.PRIMITIVE_MATH`, and the `native_math` that
       `to_grid` was given.
+    - `approximate`: the name of the function `{name}` of `ir.APPROXIMATE_MATH`. It needs those in
+      that `native_math`.
     - `popcount`, `clz`: the one bits, and the leading zero bits, of a u64 `{value}`. For `clz` it
       is not zero.
     """
@@ -90,3 +92,4 @@ class Dialect:
     copy_bytes: str = "memcpy"
     max_static_shared: int | None = None
     narrow_result: str = "{value}"
+    approximate: str = "{name}"

@@ -234,7 +234,9 @@ class Expressions:
         )
 
     def _math(self, function: str, kind: Type, *args: str) -> str:
-        spelling = self._dialect.math.format(name=function, suffix="f" if kind is Type.F32 else "")
+        dialect = self._dialect
+        template = dialect.approximate if function in ir.APPROXIMATE_MATH else dialect.math
+        spelling = template.format(name=function, suffix="f" if kind is Type.F32 else "")
         return f"{spelling}({', '.join(args)})"
 
     def _define(self, stem: str, result: Type, parameters: str, body: str) -> str:

@@ -129,6 +129,12 @@ def c_function(name: str, arity: int, kind: Type) -> Callable[..., float]:
 
     Inexact functions run in `long double`, so that they come out all but correctly rounded.
     """
+    if name == "approx_rcp":
+        return functools.partial(divide_floats, 1.0)
+    if name == "approx_rsqrt":
+        root = c_function("sqrt", 1, kind)
+        return lambda x: divide_floats(1.0, root(x))
+    name = name.removeprefix("approx_")
     number: Any
     if name in ("fma", "nextafter") and kind is Type.F32:
         number, suffix = ctypes.c_float, "f"

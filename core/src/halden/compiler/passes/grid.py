@@ -79,7 +79,8 @@ def to_grid(
     """Does all that `lower` does, and maps the kernel's work items onto a GPU's threads.
 
     It takes the kernel as `DeviceFactory.compile` got it. The functions of `ir.LIBRARY_MATH` that
-    are in `native_math` stay, and the others become arithmetic.
+    are in `native_math` stay, and the others become arithmetic. Those of `ir.APPROXIMATE_MATH` that
+    are in it may appear, if the kernel has `fast_math`.
     """
     lowering = Lowering(kernel, native_math, ID_LIMIT)  # The plan refuses longer axes.
     if kernel.info.group_size is None:

@@ -8,6 +8,7 @@ import attrs
 
 from halden.compiler import ir, walk
 from halden.compiler.passes import failures, reports
+from halden.compiler.passes.approximation import approximate_math
 from halden.compiler.passes.dead_code import compact, remove_dead_code
 from halden.compiler.passes.expansion import expand_operators
 from halden.compiler.passes.hoisting import ID_LIMIT, Guard, Region
@@ -37,6 +38,9 @@ class Lowering:
         self.fast_inputs = kernel_inputs(kernel, ID_LIMIT)
         #: The body that is right for every item, with only the checks that might fail.
         self.checked = self.simplify(kernel.body, self.inputs)
+        if kernel.info.fast_math:
+            approximated = approximate_math(self.checked, self.names, native_math)
+            self.checked = self.simplify(approximated, self.inputs)
         self._may_copy = sum(1 for _ in walk.statements(self.checked)) <= _MAX_COPIED
 
     def simplify(
@@ -128,7 +132,8 @@ def _checks(block: ir.Block) -> int:
 def lower(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) -> ir.Kernel:
     """The same kernel without high-level nodes, and with checks hoisted out of loops and groups.
 
-    Functions in `native_math` stay. The result may have one more shared array, of 8 bytes.
+    Functions in `native_math` stay, and those of `ir.APPROXIMATE_MATH` in it may appear. The result
+    may have one more shared array, of 8 bytes.
 
     Every item of a group agrees on each branch and loop that holds a barrier or subgroup operation,
     and on each jump that could skip one. A failed check stops its group at the next such point.

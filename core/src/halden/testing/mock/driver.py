@@ -78,4 +78,4 @@ class MockDriver(DeviceFactory):
 
         if target != _TARGET:
             raise UnsupportedError(f"{self.name} has no target {target!r}; use {_TARGET!r}")
-        return lower(kernel, native_math=ir.LIBRARY_MATH)
+        return lower(kernel, native_math=ir.LIBRARY_MATH | ir.APPROXIMATE_MATH)

@@ -3,6 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from halden.backend import Type
+
+#: For every function. Without the widths, LLVM splits 512-bit vectors in two.
+ATTRIBUTES = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
+
 
 class Builder:
     """One function under construction. Operands are text, with their type where LLVM wants it."""
@@ -10,6 +15,8 @@ class Builder:
     def __init__(self, declarations: dict[str, str] | None = None) -> None:
         #: By name. Functions of one module share it.
         self.declarations = {} if declarations is None else declarations
+        #: The name, type and lanes of each function of the math library that it calls, by symbol.
+        self.routines: dict[str, tuple[str, Type, int]] = {}
         #: The label of the current block, or None where control cannot reach.
         self.block: str | None = "start"
         self.frame_bytes = 0

@@ -76,6 +76,8 @@ class Expressions:
             case ir.Bitcast():
                 result = vectors.type(expr.type, stride)
                 text = self._out.value(f"bitcast {spelt} {texts[0]} to {result}")
+            case ir.Math(name) if name in ir.LIBRARY_MATH:
+                text = self._routine(name, kind, stride, texts)
             case ir.Math(name):
                 text = self._intrinsic(name, kind, stride, *texts)
             case _:
@@ -100,6 +102,14 @@ class Expressions:
             return None
         first = self._out.value(f"{expr.op} i64 {left[0]}, {right[0]}")
         return first, self._out.value(f"{expr.op} i64 {steps[0]}, {steps[1]}")
+
+    def _routine(self, name: str, kind: Type, stride: Stride, texts: list[str]) -> str:
+        """Calls a function that `library` defines."""
+        vectors = self._vectors
+        spelt, symbol = vectors.type(kind, stride), f"math.{name}.{vectors.suffix(kind, stride)}"
+        self._out.routines[symbol] = name, kind, vectors.lanes if stride is None else 1
+        arguments = ", ".join(f"{spelt} {text}" for text in texts)
+        return self._out.value(f"call fastcc {spelt} @{symbol}({arguments})")
 
     def _intrinsic(self, name: str, kind: Type, stride: Stride, *texts: str) -> str:
         spelt = self._vectors.type(kind, stride)

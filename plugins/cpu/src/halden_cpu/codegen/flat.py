@@ -159,7 +159,7 @@ def emit_flat(
     # The row's body is at hand, and tells whether proving the whole launch is worth the time.
     if lanes == 1 or _flatten(ir.Kernel(info, words, rows.fast)) is None:
         return "%begin"
-    proof = codegen.prove_launch(kernel)
+    proof = codegen.prove_launch(kernel, ir.LIBRARY_MATH)
     flat = _flatten(ir.Kernel(info, words, proof.fast))
     if flat is None:
         return "%begin"

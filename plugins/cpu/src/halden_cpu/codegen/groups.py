@@ -25,7 +25,7 @@ def group_lanes(group_size: tuple[int, ...], most: int) -> int:
 
 def emit_groups(kernel: ir.Kernel, size: tuple[int, ...], vectors: Vectors, target: Target) -> None:
     out = vectors.out
-    lowered = codegen.lower(kernel)
+    lowered = codegen.lower(kernel, ir.LIBRARY_MATH)
     inputs = load_words(lowered, out)
     counts = [inputs[word].text for word in lowered.words[1 : 1 + len(size)]]
     with out.count("%begin", "%end") as group:

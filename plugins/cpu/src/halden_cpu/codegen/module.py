@@ -4,10 +4,11 @@ import math
 
 from halden.backend import CompileError, ir
 from halden.backend.codegen import walk
-from halden_cpu.codegen.builder import Builder
+from halden_cpu.codegen.builder import ATTRIBUTES, Builder
 from halden_cpu.codegen.cost import item_cost
 from halden_cpu.codegen.frame import PARAMETERS
 from halden_cpu.codegen.groups import emit_groups, group_lanes
+from halden_cpu.codegen.library import define_routines
 from halden_cpu.codegen.rows import METADATA, emit_rows
 from halden_cpu.codegen.vectors import Vectors
 from halden_cpu.native.layout import KERNEL_ENTRY, MAX_FRAME_BYTES
@@ -39,9 +40,8 @@ def generate(kernel: ir.Kernel, target: Target) -> tuple[str, dict[str, int]]:
             f"the CPU's limit is {MAX_FRAME_BYTES}; use smaller local arrays or a smaller group",
             frames=(info.location,),
         )
-    # Without the widths, LLVM splits 512-bit vectors in two.
-    attributes = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
-    function = out.define(f"void @{KERNEL_ENTRY}({PARAMETERS}) {attributes}")
+    function = out.define(f"void @{KERNEL_ENTRY}({PARAMETERS}) {ATTRIBUTES}")
+    routines = define_routines(out, target)
     cost = item_cost(kernel.body)
     notes = {
         # Of one unit, which is an item or a group. Zero if it has no bound.
@@ -49,4 +49,4 @@ def generate(kernel: ir.Kernel, target: Target) -> tuple[str, dict[str, int]]:
         "multiple": lanes if info.group_size is None else 1,
         "frame_bytes": out.frame_bytes,
     }
-    return "\n".join([function, *out.declarations.values(), METADATA, ""]), notes
+    return "\n".join([function, *routines, *out.declarations.values(), METADATA, ""]), notes

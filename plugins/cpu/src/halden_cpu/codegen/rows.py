@@ -17,7 +17,7 @@ METADATA = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
 
 def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
     out = vectors.out
-    rows = codegen.split_rows(kernel)
+    rows = codegen.split_rows(kernel, ir.LIBRARY_MATH)
     inputs = load_words(rows.kernel, out)
     *outer, width = (inputs[word].text for word in rows.kernel.words[1 : 1 + kernel.info.rank])
     tallies = Tallies(kernel, vectors)

@@ -12,8 +12,8 @@ import math
 
 import numpy as np
 
-from halden.backend import Type
-from halden_vulkan.spirv import floats
+from halden.backend import Type, ir
+from halden_vulkan.spirv import approximate, floats
 from halden_vulkan.spirv.builder import Builder, Value
 from halden_vulkan.spirv.linkage import ON_LAVAPIPE
 from halden_vulkan.target import Target
@@ -35,8 +35,9 @@ def _disguised(number: Value) -> Value:
 class Arithmetic:
     """Each method takes and returns registers. `type` is the IR type of the operands."""
 
-    def __init__(self, builder: Builder, target: Target) -> None:
+    def __init__(self, builder: Builder, target: Target, fast_math: bool = False) -> None:
         self._builder = builder
+        self._fast_math = fast_math
         self._target = target
         #: The factors of each float product, by the product's id.
         self._factors: dict[int, tuple[Value, Value]] = {}
@@ -166,8 +167,8 @@ class Arithmetic:
             routine = floats.divide_with_fma if target.fma else floats.divide
             return self._builder.subroutine(routine, a, b)
         # The driver may not fuse, since that leave would also let it reassociate.
-        # `Fma` flushes subnormal float32 values, so only float64 is fused.
-        if target.fma and a.type is Type.F64 and op in {"add", "sub"}:
+        # `Fma` flushes subnormal float32 values, which only `fast_math` allows.
+        if target.fma and (a.type is Type.F64 or self._fast_math) and op in {"add", "sub"}:
             if factors := self._factors.get(a.id):
                 return floats.fused(*factors, b if op == "add" else -b)
             if factors := self._factors.get(b.id):
@@ -221,6 +222,8 @@ class Arithmetic:
         arguments = [self.number(each, type) for each in registers]
         if name in _ROUNDINGS:
             result = self._whole(name, arguments[0])
+        elif name in ir.APPROXIMATE_MATH:
+            result = approximate.apply(name, self._disguise(arguments[0]), self._target)
         elif name == "sqrt" and self._target.ieee:
             result = arguments[0].glsl("Sqrt")
         elif name == "fma" and self._target.fma:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from halden.backend import Binary, Feature, Type, UnsupportedError, codegen, ir
 from halden.backend.codegen import status, walk
-from halden_vulkan.spirv import subgroups
+from halden_vulkan.spirv import approximate, subgroups
 from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
 from halden_vulkan.spirv.builder import Builder, Value, Variable
 from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
@@ -26,6 +27,7 @@ def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
             group_items=256 if target.group256 else 128,
             item_bytes=16 if _gains_from_coarsening(kernel, target) else 0,
         ),
+        ir.LIBRARY_MATH | approximate.available(target),
     )
     emitter = _Emitter(grid, target)
     module = emitter.builder.module
@@ -51,14 +53,14 @@ def _gains_from_coarsening(kernel: ir.Kernel, target: Target) -> bool:
     )
 
 
-def _variables_in_memory(kernel: ir.Kernel) -> set[ir.Var]:
+def _variables_in_memory(body: ir.Block, inputs: Sequence[ir.Var]) -> list[ir.Var]:
     """Those that are assigned twice, or read outside the block that assigns them.
 
     The rest need no variable, only the id of their value.
     """
     assigned: set[ir.Var] = set()
     result: set[ir.Var] = set()
-    visible: set[ir.Var] = set(kernel.words)
+    visible: set[ir.Var] = set(inputs)
 
     def visit(block: ir.Block, defined: list[ir.Var]) -> None:
         for statement in block:
@@ -74,8 +76,8 @@ def _variables_in_memory(kernel: ir.Kernel) -> set[ir.Var]:
                 visit(inner, [])
         visible.difference_update(defined)
 
-    visit(kernel.body, [])
-    return result
+    visit(body, [])
+    return sorted(result, key=lambda each: each.name)
 
 
 class _Emitter:
@@ -83,7 +85,7 @@ class _Emitter:
         self._kernel = kernel = grid.kernel
         self._group_size = grid.plan.group_size
         self.builder = builder = Builder()
-        self._arithmetic = Arithmetic(builder, target)
+        self._arithmetic = Arithmetic(builder, target, kernel.info.fast_math)
         self.memory = Memory(builder, target, self._arithmetic, math.prod(self._group_size))
         self._values: dict[ir.Var | ir.Id, Value] = {}
         self._variables: dict[ir.Var, Variable] = {}
@@ -110,7 +112,7 @@ class _Emitter:
                 self._report_cut_loops()
 
     def _start(self) -> None:
-        kernel, builder = self._kernel, self.builder
+        kernel = self._kernel
         needs_integers = {
             each.memory
             for each in walk.statements(kernel.body)
@@ -118,16 +120,19 @@ class _Emitter:
         }
         for scratch in kernel.scratch:
             self.memory.declare(scratch, as_integer=scratch in needs_integers)
-        for variable in sorted(_variables_in_memory(kernel), key=lambda each: each.name):
-            register = self._arithmetic.register(variable.type)
-            self._variables[variable] = builder.variable(register)
-            builder.module.name(self._variables[variable].id, variable.name)
+        self._declare(kernel.body, kernel.words)
         read = walk.reads(kernel.body)
         for index, word in enumerate(kernel.words):
             if word in read:
                 self._values[word] = self._word(index).bits_as(self._arithmetic.register(word.type))
         for place in sorted((each for each in read if isinstance(each, ir.Id)), key=repr):
             self._values[place] = self._id(place).to(Type.I64)
+
+    def _declare(self, body: ir.Block, inputs: Sequence[ir.Var]) -> None:
+        for variable in _variables_in_memory(body, inputs):
+            register = self._arithmetic.register(variable.type)
+            self._variables[variable] = self.builder.variable(register)
+            self.builder.module.name(self._variables[variable].id, variable.name)
 
     def _word(self, index: int) -> Value:
         builder = self.builder
@@ -318,6 +323,19 @@ class _Emitter:
                 return arithmetic.cast(value(e.value), e.value.type, e.type)
             case ir.Bitcast():
                 return arithmetic.bitcast(value(e.value), e.type)
+            case ir.Math(name) if name in ir.LIBRARY_MATH:
+                write = functools.partial(self._routine, codegen.math_routine(name, e.type))
+                return self.builder.subroutine(write, *map(value, e.args), key=name)
             case ir.Math():
                 return arithmetic.math(e.name, [value(each) for each in e.args], e.type)
         raise UnsupportedError(f"Vulkan kernels cannot hold a {e.__class__.__name__}")
+
+    def _routine(self, routine: codegen.Routine, *arguments: Value) -> Value:
+        """Writes the body of a function of the math library, which has variables of its own."""
+        outer = self._values, self._variables
+        self._values, self._variables = dict(zip(routine.parameters, arguments, strict=True)), {}
+        self._declare(routine.body, routine.parameters)
+        self._block(routine.body)
+        result = self._evaluator()(routine.result)
+        self._values, self._variables = outer
+        return result
