@@ -9,6 +9,7 @@ import statistics
 
 import cupy as cp
 import gpu_kernels as kernels
+import gpu_math
 import numpy as np
 import torch
 from gpu_kernels import PERIOD, saxpy
@@ -24,7 +25,7 @@ SIDE = 1 << 14
 MATRIX = 4096
 TRANSFER = 1 << 26
 STREAM = cp.cuda.Stream(non_blocking=True)
-PEERS = cp.RawModule(code=kernels.CUDA_SOURCE)
+PEERS = cp.RawModule(code=kernels.CUDA_SOURCE + gpu_math.CUDA_SOURCE)
 
 
 def repeated(operation, wait):
@@ -209,6 +210,21 @@ def matrix_product(table, name):
     )
 
 
+def arithmetic(table, name, case, fast_math):
+    """The peer always uses `rsqrtf`, `__sinf` and their like."""
+    launch, our_check = gpu_math.workload(case, fast_math)
+    function, arrays, check = case()
+    size, kernel = arrays[0].shape[-1], PEERS.get_function(function.__name__)
+    theirs = *map(cp.array, arrays), np.int32(size)
+    peer = functools.partial(kernel, (size // kernels.GROUP,), (kernels.GROUP,), theirs)
+    table.compare(
+        name,
+        Entry("halden", repeated(launch, hal.synchronize), our_check),
+        Entry("CUDA C++", repeated(peer, STREAM.synchronize), lambda: check(theirs[0].get())),
+        target=1.1 if fast_math else None,
+    )
+
+
 def transfer(table, name, upload, pinned):
     values = np.resize(random_period("float32", 6), TRANSFER)
     blank = np.zeros_like(values)
@@ -265,6 +281,7 @@ ROWS = [
     ("stencil, 16384^2 float32", stencil),
     ("reduction, 2^28 float32", reduction),
     ("matrix product, 4096^2 float32", matrix_product),
+    *((name, arithmetic, *arguments) for name, *arguments in gpu_math.ROWS),
     ("upload 256 MiB from NumPy", transfer, True, False),
     ("download 256 MiB to NumPy", transfer, False, False),
     ("upload 256 MiB, pinned", transfer, True, True),

@@ -8,6 +8,7 @@ import functools
 
 import cpu_peers
 import gpu_kernels as kernels
+import gpu_math
 import numpy as np
 from gpu_kernels import PERIOD
 from measure import Entry, Table, parse_arguments
@@ -187,6 +188,7 @@ BESIDE_CUDA = [
     ("stencil, 16384^2 float32", stencil, {"target": BANDWIDTH, "nbytes": 8 * SIDE**2}),
     ("reduction, 2^28 float32", reduction, {"target": BANDWIDTH, "nbytes": 4 * LARGE}),
     ("matrix product, 4096^2 float32", matrix_product, {}),
+    *((name, functools.partial(gpu_math.workload, *rest), {}) for name, *rest in gpu_math.ROWS),
     ("replay, a launch of 1,000", functools.partial(replay, False), {"target": 2, "per": CHAIN}),
     ("replay with other bindings", functools.partial(replay, True), {"target": 2, "per": CHAIN}),
     ("upload 256 MiB from NumPy", functools.partial(transfer, True), {"nbytes": 4 * TRANSFER}),

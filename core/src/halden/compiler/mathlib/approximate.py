@@ -44,11 +44,11 @@ def function(name: str, args: list[Value], native: Collection[str]) -> Value | N
             return select(abs(x) < _NEAR_ZERO, x, x.apply("approx_sin"))
         case "cos" if "approx_cos" in native:
             return x.apply("approx_cos")
-        case "sin" if name not in native:
+        case "sin":
             return flip_sign(_wave(abs(x), 0), sign_bit(x))
-        case "cos" if name not in native:
+        case "cos":
             return _wave(abs(x), 1)
-        case "pow" if name not in native or ("approx_exp2" in native and "approx_log2" in native):
+        case "pow":
             return _power(x, args[1], native)
     return None
 

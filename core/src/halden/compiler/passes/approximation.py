@@ -123,7 +123,10 @@ class _Approximator:
                 # The number itself may be a product, and then stays whole.
                 if any(self._radicand(each) == factor for each in factors):
                     continue
-                if isinstance(made := self._definitions.get(factor), ir.Binary) and made.op == "mul":
+                if (
+                    isinstance(made := self._definitions.get(factor), ir.Binary)
+                    and made.op == "mul"
+                ):
                     factors[position : position + 1] = made.left, made.right
                     break
         number = next(filter(None, map(self._radicand, factors)), None)

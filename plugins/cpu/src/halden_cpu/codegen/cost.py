@@ -2,6 +2,7 @@
 
 from halden.backend import ir
 from halden.backend.codegen import walk
+from halden_cpu.codegen.inlining import CALLED
 
 # In picoseconds of one core, for an item that shares its vector with others.
 _OPERATION = 15
@@ -41,7 +42,21 @@ def item_cost(block: ir.Block) -> int | None:
 def scalar_tail(block: ir.Block) -> int:
     """How many items are quicker one by one than as a checked vector. Short rows depend on it."""
     cost = item_cost(block)
-    return 0 if cost is None or cost > _LIGHT_ITEM else _CHECKED_VECTOR // max(cost, 1)
+    if cost is None or cost > _LIGHT_ITEM:
+        return 0
+    roots = (expr for each in walk.statements(block) for expr in walk.expressions(each))
+    # A function of the library takes as long for one item as for a vector.
+    calls = any(map(_is_call, walk.subexpressions(*roots)))
+    return 0 if calls else _CHECKED_VECTOR // max(cost, 1)
+
+
+def is_slow(expr: ir.Expr) -> bool:
+    """Whether the operator is too dear to repeat, or to run for no lane, to save a branch."""
+    return _is_call(expr) or (isinstance(expr, ir.Binary) and expr.op in ("div", "rem"))
+
+
+def _is_call(expr: ir.Expr) -> bool:
+    return isinstance(expr, ir.Math) and expr.name in CALLED
 
 
 def _operation_cost(expr: ir.Expr) -> int:

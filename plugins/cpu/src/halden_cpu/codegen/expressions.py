@@ -6,7 +6,7 @@ from halden.backend import Type, ir
 from halden.backend.codegen import walk
 from halden_cpu.codegen import float16
 from halden_cpu.codegen.divergence import Stride, stride_of
-from halden_cpu.codegen.vectors import Value, Vectors, literal
+from halden_cpu.codegen.vectors import Mask, Value, Vectors, literal
 from halden_cpu.targets import Target
 
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
@@ -14,12 +14,17 @@ _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": 
 
 class Expressions:
     def __init__(
-        self, vectors: Vectors, target: Target, read: Callable[[ir.Var | ir.Id], Value]
+        self,
+        vectors: Vectors,
+        target: Target,
+        read: Callable[[ir.Var | ir.Id], Value],
+        mask: Callable[[], Mask],
     ) -> None:
         self._vectors = vectors
         self._out = vectors.out
         self._target = target
         self._read = read
+        self._mask = mask
         #: The parts of the expression in hand, by identity. Holding them keeps identities unique.
         self._done: dict[int, tuple[ir.Expr, Value]] = {}
 
@@ -108,6 +113,10 @@ class Expressions:
         vectors = self._vectors
         spelt, symbol = vectors.type(kind, stride), f"math.{name}.{vectors.suffix(kind, stride)}"
         self._out.routines[symbol] = name, kind, vectors.lanes if stride is None else 1
+        if stride is None:
+            # An idle lane must not send the others down a slow path.
+            one = vectors.constant(1.0, kind)
+            texts = [vectors.select(self._mask(), text, one, kind) for text in texts]
         arguments = ", ".join(f"{spelt} {text}" for text in texts)
         return self._out.value(f"call fastcc {spelt} @{symbol}({arguments})")
 

@@ -14,6 +14,7 @@ from halden.backend import Type, codegen, ir
 from halden.backend.codegen import walk
 from halden_cpu.codegen.divergence import Divergence, Stride, separate_arms
 from halden_cpu.codegen.frame import unravel
+from halden_cpu.codegen.inlining import CALLED, inline_math
 from halden_cpu.codegen.statements import Emitter
 from halden_cpu.codegen.tallies import Tallies
 from halden_cpu.codegen.vectors import Value, Vectors
@@ -159,7 +160,7 @@ def emit_flat(
     # The row's body is at hand, and tells whether proving the whole launch is worth the time.
     if lanes == 1 or _flatten(ir.Kernel(info, words, rows.fast)) is None:
         return "%begin"
-    proof = codegen.prove_launch(kernel, ir.LIBRARY_MATH)
+    proof = codegen.prove_launch(kernel, CALLED)
     flat = _flatten(ir.Kernel(info, words, proof.fast))
     if flat is None:
         return "%begin"
@@ -176,8 +177,9 @@ def emit_flat(
         factors = dict.fromkeys(layout[axes[axis]] for layout in flat.layouts)
         conditions += (ir.Compare("eq", factor, stride) for factor in factors)
 
-    names = walk.Names(ir.Kernel(info, (*words, flat.position), proof.setup + flat.body))
-    body = separate_arms(flat.body, names)
+    inputs_only = ir.Kernel(info, (*words, flat.position), ())
+    body = inline_math(inputs_only, proof.setup, flat.body)
+    body = separate_arms(body, walk.Names(attrs.evolve(inputs_only, body=proof.setup + body)))
     strides: dict[ir.Expr, Stride] = {flat.position: 1, **dict.fromkeys(axes)}
     facts = Divergence(body, strides, lanes)
     guard = Emitter(vectors, target, proof.setup, Divergence(proof.setup, {}, lanes), inputs)

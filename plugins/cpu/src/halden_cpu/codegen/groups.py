@@ -2,10 +2,13 @@
 
 import math
 
+import attrs
+
 from halden.backend import Type, codegen, ir
 from halden.backend.codegen import walk
 from halden_cpu.codegen.divergence import Divergence, occurrences
 from halden_cpu.codegen.frame import load_words, unravel
+from halden_cpu.codegen.inlining import CALLED, inline_math
 from halden_cpu.codegen.regions import Skeleton
 from halden_cpu.codegen.statements import Emitter
 from halden_cpu.codegen.vectors import Value, Vectors
@@ -25,7 +28,8 @@ def group_lanes(group_size: tuple[int, ...], most: int) -> int:
 
 def emit_groups(kernel: ir.Kernel, size: tuple[int, ...], vectors: Vectors, target: Target) -> None:
     out = vectors.out
-    lowered = codegen.lower(kernel, ir.LIBRARY_MATH)
+    lowered = codegen.lower(kernel, CALLED)
+    lowered = attrs.evolve(lowered, body=inline_math(lowered, (), lowered.body))
     inputs = load_words(lowered, out)
     counts = [inputs[word].text for word in lowered.words[1 : 1 + len(size)]]
     with out.count("%begin", "%end") as group:

@@ -10,6 +10,7 @@ from functools import partial
 
 from halden.backend import Type, ir
 from halden.backend.codegen import walk
+from halden_cpu.codegen.cost import is_slow
 from halden_cpu.codegen.divergence import occurrences, separate_arms
 from halden_cpu.targets import SUBGROUP_SIZE
 
@@ -229,8 +230,7 @@ class Skeleton:
                 )
                 nodes = list(walk.subexpressions(value))
                 fixed = not any(isinstance(node, ir.Var) and node in assignments for node in nodes)
-                slow = any(isinstance(n, ir.Binary) and n.op in ("div", "rem") for n in nodes)
-                if fixed and not slow and len(nodes) <= _RECOMPUTED_NODES:
+                if fixed and not any(map(is_slow, nodes)) and len(nodes) <= _RECOMPUTED_NODES:
                     definitions[statement.target] = value
         crossing = self.crossing(body)
         chosen: dict[ir.Expr, ir.Expr] = {k: v for k, v in definitions.items() if k in crossing}

@@ -6,6 +6,7 @@ from halden_cpu.codegen.cost import scalar_tail
 from halden_cpu.codegen.divergence import Divergence, separate_arms
 from halden_cpu.codegen.flat import emit_flat
 from halden_cpu.codegen.frame import load_words, unravel
+from halden_cpu.codegen.inlining import CALLED, inline_math
 from halden_cpu.codegen.statements import Emitter
 from halden_cpu.codegen.tallies import Tallies
 from halden_cpu.codegen.vectors import Value, Vectors
@@ -17,7 +18,7 @@ METADATA = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
 
 def emit_rows(kernel: ir.Kernel, vectors: Vectors, target: Target) -> None:
     out = vectors.out
-    rows = codegen.split_rows(kernel, ir.LIBRARY_MATH)
+    rows = codegen.split_rows(kernel, CALLED)
     inputs = load_words(rows.kernel, out)
     *outer, width = (inputs[word].text for word in rows.kernel.words[1 : 1 + kernel.info.rank])
     tallies = Tallies(kernel, vectors)
@@ -91,7 +92,8 @@ class _Row:
     def emit(self, begin: str, end: str, tail: int) -> None:
         """Up to `tail` proven columns at the end, too few for a vector, run one by one."""
         out, vectors, rows = self._out, self._vectors, self._rows
-        fast, fast_body = self._version(vectors, rows.setup, rows.fast)
+        inlined = inline_math(rows.kernel, rows.setup, rows.fast)
+        fast, fast_body = self._version(vectors, rows.setup, inlined)
         start, stop = fast.evaluate(rows.start).text, fast.evaluate(rows.stop).text
         stop = out.call("i64", "llvm.smin.i64", ("i64", stop), ("i64", end))
         last_fast = out.value(f"sub i64 {stop}, {vectors.lanes}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from halden.backend import Type, ir
 from halden.backend.codegen import walk
+from halden_cpu.codegen.cost import is_slow
 from halden_cpu.codegen.divergence import Divergence, escapes
 from halden_cpu.codegen.expressions import Expressions
 from halden_cpu.codegen.memory import Accesses, Place
@@ -52,7 +53,7 @@ class Emitter:
         self._loops: list[_Loop] = []
         self._tallies = tallies
         self._used = walk.reads(block)
-        self._expressions = Expressions(vectors, target, self.read)
+        self._expressions = Expressions(vectors, target, self.read, lambda: self.mask)
         self._accesses = Accesses(vectors, target)
         self.evaluate = self._expressions.emit
 
@@ -320,5 +321,4 @@ def _is_cheap(arm: ir.Block) -> bool:
     if len(values) < len(arm) or len(arm) > 2:
         return False
     operations = [each for each in walk.subexpressions(*values) if walk.operands(each)]
-    slow = any(isinstance(each, ir.Binary) and each.op in ("div", "rem") for each in operations)
-    return not slow and len(operations) <= _CHEAP_ARM
+    return not any(map(is_slow, operations)) and len(operations) <= _CHEAP_ARM
