@@ -15,8 +15,8 @@ from halden.compiler.mathlib.floats import (
     flip_sign,
     is_odd,
     sign_bit,
-    to_integer,
 )
+from halden.compiler.signature import Type
 
 # The hardware's error in a sine or a logarithm is absolute, so near a zero it could change the
 # sign. Within these distances of one, the first term of the series is used instead.
@@ -27,7 +27,7 @@ _MAX_FACTORS = 4
 
 
 def function(name: str, args: list[Value], native: Collection[str]) -> Value | None:
-    """`Math(name, args)`, or None if the backend with these `native` functions has no quicker way."""
+    """`Math(name, args)`, or None if these `native` functions give no quicker way."""
     x = args[0]
     match name:
         case "sqrt" | "exp2" if f"approx_{name}" in native:
@@ -103,7 +103,7 @@ def _wave(angle: Value, lead: int) -> Value:
     nearest = quarters.apply("rint")
     # If the difference is fused with the product, it is large for a huge angle.
     r = at_least(at_most(quarters - nearest, 0.5), -0.5) * (tables.PI / 2)
-    square, quadrant = r * r, to_integer(nearest) + lead
+    square, quadrant = r * r, nearest.cast(Type.I32) + lead
     sine = r + r * square * polynomial(square, tables.SIN)
     cosine = 1.0 + square * (square * polynomial(square, tables.COS) - 0.5)
     return flip_sign(select((quadrant & 1).eq(0), sine, cosine), (quadrant & 2) << 30)
