@@ -1,4 +1,4 @@
-"""Checks that the runtime's bookkeeping grows in proportion to the work, on any device.
+"""Checks that bookkeeping and compiling grow no faster than the work, on any device.
 
 Each row times a case at ten times a size. Its peer is ten times the time at that size, so a ratio
 of about 1 is linear growth, and 10 is quadratic.
@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 from measure import Entry, Table, argument_parser
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import halden as hal
 
@@ -20,6 +20,7 @@ TARGET = 1.5
 WIDTH = 16
 #: Seconds after which a lost signal fails its row.
 TIMEOUT = 300
+FRESH = np.random.default_rng()
 
 
 @hal.kernel
@@ -78,6 +79,30 @@ def chained_queues(size):
     return once, lambda: assert_array_equal(results, size)
 
 
+def sine_sites(size):
+    """Compiles and runs a kernel that calls `np.sin` at this many places."""
+    angles = np.linspace(0, 1, WIDTH, dtype="float32")
+    x, out, results = hal.array(angles), hal.empty(WIDTH, "float32"), []
+
+    def once():
+        # New constants keep a driver's own cache from answering.
+        shifts = tuple(FRESH.random(size).tolist())
+
+        @hal.kernel
+        def sines(out, x):
+            i = hal.global_id(0)
+            out[i] = sum(np.sin(x[i] + shift) for shift in shifts)
+
+        start = time.perf_counter()
+        sines(out, x, over=WIDTH)
+        hal.synchronize()
+        seconds = time.perf_counter() - start
+        results.append(out.numpy() - sum(np.sin(angles + shift) for shift in shifts))
+        return seconds
+
+    return once, lambda: assert_allclose(results, 0, atol=1e-4)
+
+
 def entry(name, case, size, scale=1):
     once, check = case(size)
     return Entry(name, lambda count: scale * sum(once() for _ in range(count)), check)
@@ -103,6 +128,11 @@ def main():
                     large = entry("halden", case, FACTOR * size)
                     small = entry(f"{FACTOR} times {size:,}", case, size, scale=FACTOR)
                     table.compare(name, large, small, target=TARGET)
+        if table.wants(name := "compiling 30 sites of np.sin"):
+            # The function itself is compiled once, so here the peer is not multiplied.
+            with table.row(name):
+                sides = entry("halden", sine_sites, 30), entry("3 sites", sine_sites, 3)
+                table.compare(name, *sides, target=TARGET if device.uri.startswith("cpu") else None)
         table.finish()
 
 

@@ -11,6 +11,7 @@ from halden.backend import ArrayType, Type, codegen
 from halden.backend.streams import sample, transfers
 from halden.compiler import frontend
 from halden.compiler.arguments import Signature
+from halden.compiler.translation import Options
 from halden_cuda import binaries, dialect
 from halden_cuda.driver import CudaDriver
 from halden_cuda.target import Target
@@ -107,6 +108,20 @@ def test_a_gpu_newer_than_the_compiler_gets_ptx(compiler, kernel):
     code = CudaDriver().compile(kernel, "sm_990").code
     assert f".target sm_{max(compiler.architectures)}\n".encode() in code
     assert set(binaries.inspect(code, Target(990))) == ENTRIES
+
+
+def test_fast_math_is_the_gpus_own_instructions(compiler):
+    def approximated(x, y):
+        i = hal.global_id(0)
+        v = x[i]
+        y[i] = v**-1.5 + np.sqrt(v) / y[i] + np.exp(v) * np.log(v) + np.sin(v) * np.cos(v)
+
+    signature = Signature((ArrayType(Type.F32, 1),) * 2, 1)
+    fast = frontend.translate(approximated, signature, Options(False, fast_math=True)).kernel
+    ptx = CudaDriver().compile(fast, "sm_990").code.decode()
+    found = set(re.findall(r"\b(?:div|rcp|r?sqrt|ex2|lg2|sin|cos)\.\S+", ptx))
+    names = "rcp", "rsqrt", "sqrt", "ex2", "lg2", "sin", "cos"
+    assert found == {f"{name}.approx.ftz.f32" for name in names}
 
 
 def test_a_gpu_older_than_the_compiler_is_refused(compiler, kernel):

@@ -10,6 +10,7 @@ import pytest
 from halden.backend import ArrayType, Type
 from halden.compiler import frontend, intrinsics
 from halden.compiler.arguments import Signature
+from halden.compiler.translation import Options
 from halden_hip import hiprtc
 from halden_hip.container import Container
 from halden_hip.driver import HipDriver
@@ -219,3 +220,20 @@ def test_checked_kernel_addresses_global_memory_and_never_traps(target):
     text = "\n".join(instructions(double, [Type.F32], target).values())
     assert {"global_load", "global_store"} <= set(re.findall(r"global_[a-z]+", text))
     assert not re.search(r"scratch_|s_trap", text)
+
+
+def approximated(x, y):
+    i = intrinsics.global_id(0)
+    v = x[i]
+    y[i] = v**-1.5 + np.sqrt(v) / y[i] + np.exp(v) * np.log(v) + np.sin(v) * np.cos(v)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_fast_math_is_the_gpus_own_instructions(target):
+    signature = Signature((ArrayType(Type.F32, 1),) * 2, rank=1)
+    kernel = frontend.translate(approximated, signature, Options(False, fast_math=True)).kernel
+    text = " ".join(disassemble(HipDriver().compile(kernel, target).code, target).values())
+    names = set(re.findall(r"\bv_(?:s_)?(\w+?)_f32", text))
+    assert {"rcp", "rsq", "sqrt", "exp", "log", "sin", "cos"} <= names
+    # These correct a quotient, or scale a subnormal argument.
+    assert not [name for name in names if name.startswith(("div_", "ldexp", "frexp"))]

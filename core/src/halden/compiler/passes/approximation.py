@@ -39,7 +39,11 @@ def _rounded_values(block: ir.Block) -> set[ir.Expr]:
         match statement.value:
             case ir.Math("floor" | "ceil" | "trunc" | "rint" | "copysign", args):
                 pending.append(args[-1])
+            case ir.Math("fmod", args):
+                pending += args
             case ir.Cast(value, kind) if kind.is_integer:
+                pending.append(value)
+            case ir.Bitcast(value):  # As on the way into an emulated float64.
                 pending.append(value)
             case ir.Select(_, then, otherwise):
                 sources[statement.target] += then, otherwise
