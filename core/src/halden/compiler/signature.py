@@ -44,6 +44,9 @@ class Type(Enum):
     F32 = "float32"
     F64 = "float64"
 
+    # Enum's own hash is written in Python, and the compiler hashes a type with every node.
+    __hash__ = object.__hash__
+
     def __init__(self, name: str) -> None:
         self.dtype: np.dtype[Any] = np.dtype(name)
         self.size: int = self.dtype.itemsize

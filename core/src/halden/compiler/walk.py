@@ -5,6 +5,7 @@ The functions here do name every kind, so that a new one fails the type check un
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import assert_never, cast
@@ -15,6 +16,8 @@ from halden.compiler import ir
 from halden.compiler.signature import Type
 
 Rewrite = Callable[[ir.Expr], ir.Expr]
+#: Most nodes are leaves, and one test for them is several times quicker than a `match`.
+_LEAVES = (ir.Var, ir.Const, ir.Id)
 _WITHOUT_BLOCKS = (
     ir.Assign, ir.Load, ir.Store, ir.Check, ir.Atomic, ir.Break, ir.Continue, ir.Return,
     ir.Barrier, ir.Subgroup, ir.Print, ir.HostCall,
@@ -23,9 +26,9 @@ _WITHOUT_BLOCKS = (
 
 def operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
     """The expressions directly under `expr`."""
+    if isinstance(expr, _LEAVES):
+        return ()
     match expr:
-        case ir.Var() | ir.Const() | ir.Id():
-            return ()
         case ir.Binary() | ir.Compare():
             return expr.left, expr.right
         case ir.Unary() | ir.Cast() | ir.Bitcast():
@@ -42,7 +45,8 @@ def operands(expr: ir.Expr) -> tuple[ir.Expr, ...]:
 
 def with_operands(expr: ir.Expr, new: Sequence[ir.Expr]) -> ir.Expr:
     """`expr` over other operands, or `expr` itself if they are the same objects."""
-    if all(a is b for a, b in zip(operands(expr), new, strict=True)):
+    old = operands(expr)
+    if len(old) == len(new) and all(map(operator.is_, old, new)):
         return expr
     match expr:
         case ir.Binary():
@@ -233,8 +237,9 @@ def statements(block: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
     while stack:
         statement = stack.pop()
         yield statement
-        for inner in reversed(blocks(statement)):
-            stack.extend(reversed(inner))
+        if not isinstance(statement, _WITHOUT_BLOCKS):
+            for inner in reversed(blocks(statement)):
+                stack += reversed(inner)
 
 
 def contains(block: Sequence[ir.Statement], *kinds: type) -> bool:
@@ -259,7 +264,18 @@ def reads(block: Sequence[ir.Statement]) -> set[ir.Var | ir.Id]:
 
 def leaves(*roots: ir.Expr) -> set[ir.Var | ir.Id]:
     """The variables and ids that the expressions read."""
-    return {expr for expr in subexpressions(*roots) if isinstance(expr, ir.Var | ir.Id)}
+    found: set[ir.Var | ir.Id] = set()
+    seen: set[int] = set()
+    stack = list(roots)
+    while stack:
+        expr = stack.pop()
+        if isinstance(expr, _LEAVES):
+            if not isinstance(expr, ir.Const):
+                found.add(expr)
+        elif id(expr) not in seen:
+            seen.add(id(expr))
+            stack += operands(expr)
+    return found
 
 
 def substitute(block: Sequence[ir.Statement], values: Mapping[ir.Expr, ir.Expr]) -> ir.Block:
