@@ -5,6 +5,7 @@ They keep C's results for zeros, infinities and nans, so that only the last bits
 
 import math
 from collections.abc import Collection
+from fractions import Fraction
 
 from halden.compiler.mathlib import tables
 from halden.compiler.mathlib.builder import Value, polynomial, select
@@ -81,7 +82,7 @@ def _reciprocal(x: Value, native: Collection[str]) -> Value:
 
 
 def _logarithm(name: str, x: Value) -> Value:
-    log_of_base = {"log": 1, "log2": tables.LN2, "log10": tables.LN10}[name]
+    log_of_base = {"log": Fraction(1), "log2": tables.LN2, "log10": tables.LN10}[name]
     far, step = x.apply("approx_log2"), x - 1
     if name != "log2":
         far *= tables.LN2 / log_of_base
