@@ -17,6 +17,7 @@ from halden.compiler.evaluator import PreparedKernel, evaluate
 from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
 from halden.compiler.passes.lowering import Proof, Rows, lower, prove_launch, split_rows
 from halden.compiler.passes.plan import GridLaunch, Plan
+from halden.compiler.passes.routines import Routine, math_routine
 from halden.compiler.passes.uniformity import uniform_variables
 from halden.compiler.passes.updates import Accumulator, mark_updates
 from halden.compiler.printer import format_kernel
@@ -35,6 +36,7 @@ __all__ = [
     "Plan",
     "PreparedKernel",
     "Proof",
+    "Routine",
     "Rows",
     "Type",
     "cache",
@@ -47,6 +49,7 @@ __all__ = [
     "kernel_to_bytes",
     "lower",
     "mark_updates",
+    "math_routine",
     "prove_launch",
     "split_rows",
     "status",
