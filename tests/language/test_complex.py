@@ -91,7 +91,8 @@ NEW = [value for value in VALUES if np.iscomplexobj(value) or type(value) is bfl
 
 
 def shown(define, text, names):
-    source = f"def f({names}):\n for v in ({text},): print(v, repr(v), f'{{v:9.2f}}', isinstance(v, bfloat16))"
+    show = "print(v, repr(v), f'{v:9.2f}', isinstance(v, bfloat16))"
+    source = f"def f({names}):\n for v in ({text},): {show}"
     return define(source, cmath=cmath, bfloat16=bfloat16)
 
 

@@ -231,36 +231,99 @@ def forward(*args, **keywords):
 
 PROGRAMS = """
 print((G + W)[0], G + W, G * 2, 2 * G, -G, G @ W, G == (1, 2), G < W, len(G), (3,) + G)
-p = Vec(x[0], x[1]); print(p + p, x[2] * p, abs(p), p.flipped, Vec(x[0]), Vec.diagonal(n), p.twice(n))
-p = Vec(y=n, x=x[0]); a, b = p; print(a, b, p[-1], p[:1], p._fields, Vec._make(x[:2]), type(p)(1, 2))
+
+p = Vec(x[0], x[1])
+print(p + p, x[2] * p, abs(p), p.flipped, Vec(x[0]), Vec.diagonal(n), p.twice(n))
+
+p = Vec(y=n, x=x[0])
+a, b = p
+print(a, b, p[-1], p[:1], p._fields, Vec._make(x[:2]), type(p)(1, 2))
+
 print(sum((Vec(x[0], x[1]), Vec(x[2], x[3])), ORIGIN), options(**Plain(1, n)._asdict()))
-p = Plain(1, 2) if n > 0 else Vec(3, 4).flipped[:]; print(p[0] + p[1])
-p = ORIGIN\\nfor v in x:\\n  if v > 0: p += Vec(v, v)\\nprint(p)
-s = Interval(x[0], pad=n); print(s, s.width, s.label, x[2] in s, x[3] not in s, bool(s), s(2, clamp=True))
-s = Interval(x[0], x[1]); print(n + s, x[2] + s, not s, *s, s == s, s != SPAN, s < SPAN, s == 1)
-s = SPAN\\nfor v in x:\\n  s = max(s, Interval(float(v)))\\nprint(s, SPAN is SPAN, s is None)
+
+p = Plain(1, 2) if n > 0 else Vec(3, 4).flipped[:]
+print(p[0] + p[1])
+
+p = ORIGIN
+for v in x:
+  if v > 0: p += Vec(v, v)
+print(p)
+
+s = Interval(x[0], pad=n)
+print(s, s.width, s.label, x[2] in s, x[3] not in s, bool(s), s(2, clamp=True))
+
+s = Interval(x[0], x[1])
+print(n + s, x[2] + s, not s, *s, s == s, s != SPAN, s < SPAN, s == 1)
+
+s = SPAN
+for v in x:
+  s = max(s, Interval(float(v)))
+print(s, SPAN is SPAN, s is None)
+
 print(dataclasses.replace(SPAN, high=n), f"{SPAN!r} {SPAN}", isinstance(SPAN, Interval | int))
-p = Pair(x[3]); print(p, p < Pair(n, 0), p != p, attrs.evolve(p, first=n))
-c = Counter(); d = c\\nfor v in x:\\n  if not d.add(v): continue\\n  c.total += 1\\nprint(c.total, d.calls, c is d)
-c = Doubling()\\nwhile c.calls < 6:\\n  c += x[c.calls // 2]\\nc.calls = n; print(c.total, c.calls, c == Counter())
-c = Counter(n)\\nfor k in range(9):\\n  for v in x: c.add(v)\\n  if c.total > 20: break\\nelse: c.total = -1\\nprint(c.total)
-c = Counter()\\nif n > 0: c.extra = x[0]\\nelse: c.extra = 0.1\\nprint(c.extra)
-for v in x:\\n  c = Counter(v); c.add(1); print(c.total)
-s = Stack(4)\\nfor v in x: s.push(v)\\ns[0] += 1\\nwhile s: print(len(s), s.pop())
-t = Backwards((n, x[0])); print(t[0], BACK[0], len(t), bool(t), t == 1, (1,) == t, t != BACK, *t, t, (t,))
-u = Unit(x[0], x[1]); print(u.x, u.y, u[1])
-m = Magnitude(x[1]); print(m >= Magnitude(2), m > Magnitude(n), m != Magnitude(2), x[m], float(m), f"{m:ab}")
+
+p = Pair(x[3])
+print(p, p < Pair(n, 0), p != p, attrs.evolve(p, first=n))
+
+c = Counter()
+d = c
+for v in x:
+  if not d.add(v): continue
+  c.total += 1
+print(c.total, d.calls, c is d)
+
+c = Doubling()
+while c.calls < 6:
+  c += x[c.calls // 2]
+c.calls = n
+print(c.total, c.calls, c == Counter())
+
+c = Counter(n)
+for k in range(9):
+  for v in x: c.add(v)
+  if c.total > 20: break
+else: c.total = -1
+print(c.total)
+
+c = Counter()
+if n > 0: c.extra = x[0]
+else: c.extra = 0.1
+print(c.extra)
+
+for v in x:
+  c = Counter(v)
+  c.add(1)
+  print(c.total)
+
+s = Stack(4)
+for v in x: s.push(v)
+s[0] += 1
+while s: print(len(s), s.pop())
+
+t = Backwards((n, x[0]))
+print(t[0], BACK[0], len(t), bool(t), t == 1, (1,) == t, t != BACK, *t, t, (t,))
+
+u = Unit(x[0], x[1])
+print(u.x, u.y, u[1])
+
+m = Magnitude(x[1])
+print(m >= Magnitude(2), m > Magnitude(n), m != Magnitude(2), x[m], float(m), f"{m:ab}")
+
 print(min((x[0], 0), (x[1], 1), (x[1], -1)), max(Plain(n, 1), Plain(2, 2)))
-print(Mode.ON == Mode.OFF, Mode.ON != Mode.OFF, Mode.ON is Mode.ON, Mode.OFF, Mode.OFF.value, LOUD == "b")
+
+print(Mode.ON == Mode.OFF, Mode.ON != Mode.OFF, Mode.ON is Mode.ON)
+print(Mode.OFF, Mode.OFF.value, LOUD == "b")
+
 print(options(1, 2), options(scale=n, b=x[0]), forward(n, c=1), HALF(x[0]))
+
 print(isinstance(n, int), isinstance(x[0], (float, np.floating)), isinstance(x if n else x, tuple))
-""".strip().splitlines()
+""".strip().split("\n\n")
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=range(len(PROGRAMS)))
 @pytest.mark.parametrize("n", [3, -1])
 def test_a_program_prints_what_python_does(define, agree, program, n):
-    body = "".join(f"\n  {line}" for line in program.split("\\n"))
+    body = "".join(f"\n  {line}" for line in program.splitlines())
     names = {name: value for name, value in globals().items() if name[0] != "_"}
     assert agree(define(f"def f(x, n):{body}", **names), X, n)
 

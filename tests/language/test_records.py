@@ -11,19 +11,64 @@ FIELDS = [
 ]  # fmt: skip
 DTYPES = {"packed": np.dtype(FIELDS), "aligned": np.dtype(FIELDS, align=True)}
 PROGRAMS = """
-c = a[n]; c["mass"] += 1; c["id"] = -7; c["flag"] ^= True; print(c["mass"], a[n]["id"], c[1], c[-4])
-a["mass"][1] = a["pos"][2, 1]; a["z"].imag[0] = 4; a[0]["z"] *= 1j; print(a["pos"].shape, a["z"].real[1])
-a[0]["pos"] = 1, 2, 3; a[1]["pos"] = a[2]["pos"][::-1]; a[2]["pos"] = n; a[3]["pos"] = a[3]["pos"][::-1]
-a[n]["inner"]["b"][1, 0] = 0.1; a[0]["inner"] = 200, ((1, 2), (3, 4)); print(a["inner"]["b"][0, 1, 1])
-a[0] = a[n]; a[1] = True, 1.5, 2, (1, 2, 3), 1j, (1, 0.5); a[2] = 1
+c = a[n]
+c["mass"] += 1
+c["id"] = -7
+c["flag"] ^= True
+print(c["mass"], a[n]["id"], c[1], c[-4])
+
+a["mass"][1] = a["pos"][2, 1]
+a["z"].imag[0] = 4
+a[0]["z"] *= 1j
+print(a["pos"].shape, a["z"].real[1])
+
+a[0]["pos"] = 1, 2, 3
+a[1]["pos"] = a[2]["pos"][::-1]
+a[2]["pos"] = n
+a[3]["pos"] = a[3]["pos"][::-1]
+
+a[n]["inner"]["b"][1, 0] = 0.1
+a[0]["inner"] = 200, ((1, 2), (3, 4))
+print(a["inner"]["b"][0, 1, 1])
+
+a[0] = a[n]
+a[1] = True, 1.5, 2, (1, 2, 3), 1j, (1, 0.5)
+a[2] = 1
+
 a[0], a[1] = a[1], a[0]
-kept = a[0].copy(); a[0] = a[1]; kept["id"] += 1; a[1] = kept
-a[1:3] = 0; a["id"] = 9; a[::2]["mass"][:] = 2, 3; a[3:] = a[0]
-flag, mass, _, pos, _, inner = a[n]; pos[0] = mass; inner["a"] = len(a[0]); print(flag, sum(pos))
-best = a[0]\\nfor c in a:\\n  if c["mass"] > best["mass"]: best = c\\nbest["id"] = 0
-t = hal.local(2, a.dtype); t[0] = a[n]; t[1] = t[0]; t[1]["pos"][1] += t[0]["mass"]; a[:2] = t
-v = a[n, ...]["mass"]; v += 1; w = a[n]["mass"]; w += 1; print(v, w, a.itemsize)
-""".strip().splitlines()
+
+kept = a[0].copy()
+a[0] = a[1]
+kept["id"] += 1
+a[1] = kept
+
+a[1:3] = 0
+a["id"] = 9
+a[::2]["mass"][:] = 2, 3
+a[3:] = a[0]
+
+flag, mass, _, pos, _, inner = a[n]
+pos[0] = mass
+inner["a"] = len(a[0])
+print(flag, sum(pos))
+
+best = a[0]
+for c in a:
+  if c["mass"] > best["mass"]: best = c
+best["id"] = 0
+
+t = hal.local(2, a.dtype)
+t[0] = a[n]
+t[1] = t[0]
+t[1]["pos"][1] += t[0]["mass"]
+a[:2] = t
+
+v = a[n, ...]["mass"]
+v += 1
+w = a[n]["mass"]
+w += 1
+print(v, w, a.itemsize)
+""".strip().split("\n\n")
 
 
 def records(dtype):
@@ -38,7 +83,7 @@ def records(dtype):
 
 
 def program(define, text, head):
-    return define(f"def f({head}):" + "".join(f"\n  {line}" for line in text.split("\\n")))
+    return define(f"def f({head}):" + "".join(f"\n  {line}" for line in text.splitlines()))
 
 
 @pytest.mark.parametrize("text", PROGRAMS, ids=range(len(PROGRAMS)))
@@ -50,8 +95,14 @@ def test_records_are_numpys(define, agree, text, layout):
 @pytest.mark.parametrize(
     "text",
     [
-        "v = a[0, 1, ...]; v += 1; w = v; w *= v; print(v, a[0, 1], v + 1, v > 2, bool(v), f'{v:.1f}')",
-        "v = a[0, ..., 0]; a[0, 0] = 5; a[1, 1] = v; v[()] -= 1; print(np.sqrt(v), float(v), v.item())",
+        (
+            "v = a[0, 1, ...]; v += 1; w = v; w *= v\n"
+            "print(v, a[0, 1], v + 1, v > 2, bool(v), f'{v:.1f}')"
+        ),
+        (
+            "v = a[0, ..., 0]; a[0, 0] = 5; a[1, 1] = v; v[()] -= 1\n"
+            "print(np.sqrt(v), float(v), v.item())"
+        ),
         "a[1, 0, ...] += 1; a[0, ...][1] = a[1, 0, ...]; v = a[0, 0]; v += 1",
         "v = hal.local((), np.int32); v[...] = 1; v -= 2; print(a[v, v], a[0, v:][0], max(v, 0))",
     ],

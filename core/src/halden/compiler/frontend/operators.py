@@ -121,6 +121,14 @@ def _beside(value: Value, other: Value, dividing: bool = False) -> Number:
     raise unexpected(value, "a number")
 
 
+def _pair(left: Value, right: Value, dividing: bool = False) -> tuple[Number, Number]:
+    first, second = _beside(left, right, dividing), _beside(right, left, dividing)
+    # An np.float64 is a Python float too, so Python's complex takes it before NumPy is asked.
+    if first.kind == conversions.PYTHON_COMPLEX and second.kind.dtype == np.float64:
+        return first, weak(second.exprs[0])
+    return first, second
+
+
 def _method_name(ufunc: np.ufunc, prefix: str = "") -> str:
     return f"__{prefix}{_EXACT[ufunc].__name__.rstrip('_')}__"
 
@@ -218,7 +226,7 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
 
     def on_numbers(x: Value, y: Value) -> Value:
         dividing = ufunc is np.true_divide
-        first, second = _beside(x, y, dividing), _beside(y, x, dividing)
+        first, second = _pair(x, y, dividing)
         if not (first.weak and second.weak):
             return ufuncs.apply(b, ufunc, first, second)
         if isinstance(first, Scalar) and isinstance(second, Scalar):
@@ -341,7 +349,7 @@ def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Va
 
 def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Number:
     if isinstance(left, Complex) or isinstance(right, Complex):
-        pair, ufunc = (_beside(left, right), _beside(right, left)), _COMPARISON_UFUNCS[op]
+        pair, ufunc = _pair(left, right), _COMPARISON_UFUNCS[op]
         on_complex = _on_python_complex if pair[0].weak and pair[1].weak else ufuncs.apply
         return on_complex(b, ufunc, *pair)
     is_weak = all(not isinstance(value, Scalar) or value.weak for value in (left, right))
@@ -355,7 +363,7 @@ def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) ->
         # An int past the other's range is above or below all its values, zero among them.
         result: ir.Expr = fold.const(fold.COMPARISONS[op](*numbers), Type.BOOL)
     else:
-        first, second = _beside(left, right), _beside(right, left)
+        first, second = _pair(left, right)
         assert isinstance(first, Scalar)
         assert isinstance(second, Scalar)
         result = ufuncs.compare(b, op, first, second)
