@@ -344,6 +344,7 @@ def test_a_program_prints_what_python_does(define, agree, program, n):
         ("print((G if n else Plain(1, 2)) + G)", "on one path"),
         ("print(Plain(1, 2) if n else (1, 2))", "to format"),
         ("reversed(BACK)", "expected an array"),
+        ("p = Magnitude(n)" + "; p = Magnitude((p, p))" * 60, "too large"),
         ("Mode(1)", "cannot call Mode"),
     ],
 )
@@ -377,3 +378,11 @@ def test_a_change_to_a_class_is_followed(define):
             kernel(out, over=1)
             results.append(out.numpy()[0])
     assert results == [3, math.pi + 1, math.pi + 10]
+
+
+def test_a_captured_record_may_be_called_on_the_host(define):
+    function = define("def f(x): x[0] = hal.hostcall(SPAN, x[2], returns=x.dtype)", SPAN=SPAN)
+    with hal.use("cpu"):
+        x = hal.array(X)
+        hal.kernel(function)(x, over=1)
+        assert x.numpy()[0] == 2.5

@@ -23,6 +23,7 @@ from halden.compiler.frontend.values import (
     Either,
     Heap,
     Iterator,
+    Record,
     Scalar,
     Scope,
     Tuple,
@@ -196,6 +197,9 @@ class Builder:
         if isinstance(value, Tuple):
             self.step()
             return Tuple(tuple(self.keep(item, hint) for item in value.items), value.cls)
+        if isinstance(value, Record) and value.origin is None:
+            self.step()
+            return attrs.evolve(value, items=tuple(self.keep(item, hint) for item in value.items))
         if isinstance(value, Iterator):
             raise Refusal("a kernel cannot keep an iterator", "write it in the `for` that uses it")
         return value

@@ -15,6 +15,7 @@ from halden.compiler.frontend.values import (
     NONE,
     Array,
     Closure,
+    Record,
     Scalar,
     Static,
     Tuple,
@@ -110,6 +111,8 @@ def _hostcall(b: Builder, /, function: Value, *args: Value, returns: Value = NON
             "a function defined inside a kernel does not exist on the host",
             "define it outside the kernel, and pass what it needs as arguments",
         )
+    if isinstance(function, Record) and function.origin:
+        function = function.origin
     if not isinstance(function, Static) or not callable(function.value):
         raise unexpected(function, "a Python function")
     if len(args) > MAX_HOSTCALL_ARGUMENTS:
