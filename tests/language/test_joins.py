@@ -82,3 +82,15 @@ def test_such_a_join_runs_on_a_device_without_float64(define, translate):
     translation = translate(function, np.zeros(3, "float32"), 1.0)
     assert hal.Feature.FLOAT64 in translation.kernel.info.features
     assert translation.float64_use is None
+
+
+def test_a_constant_that_a_loop_may_leave_alone_needs_no_float64(define, translate):
+    function = define("""
+        def f(x):
+            best = 1e30
+            for v in x:
+                if v < best:
+                    best = v
+            x[0] = np.sqrt(best)
+    """)
+    assert not translate(function, np.zeros(3, "float32")).kernel.info.features

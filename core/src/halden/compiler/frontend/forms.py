@@ -44,6 +44,12 @@ _Slot: TypeAlias = tuple[Type, int]
 class Number:
     #: Each possible type, in tag order, with what `Scalar.fits` says of it on every path.
     kinds: tuple[tuple[Kind, frozenset[Type]], ...]
+    #: Python floats and complex numbers that are one constant wherever they occur, and so need no
+    #: leaves. That keeps `best = 1e30` before a float32 loop from bringing float64 into it.
+    constants: frozenset[values.Number] = frozenset()
+
+    def constant(self, kind: Kind) -> values.Number | None:
+        return next((each for each in self.constants if each.kind == kind), None)
 
     def slots(self, kind: Kind) -> list[_Slot]:
         """A Python int shares the leaf of a NumPy integer type that holds it."""
@@ -54,7 +60,8 @@ class Number:
         return [(next((host for host in hosts if host in fits), kind.type), 0)]
 
     def all_slots(self) -> list[_Slot]:
-        return list(dict.fromkeys(slot for kind, _ in self.kinds for slot in self.slots(kind)))
+        varying = [kind for kind, _ in self.kinds if not self.constant(kind)]
+        return list(dict.fromkeys(slot for kind in varying for slot in self.slots(kind)))
 
     def adopter(self, fits: frozenset[Type]) -> Kind | None:
         """The widest NumPy float here that a Python number may turn into."""
@@ -117,7 +124,9 @@ def form_of(value: Value | None) -> Form:
         case None:
             return Maybe(None)
         case Scalar() | Complex() | Either():
-            return Number(tuple((each.kind, _fits(each)) for each in values.options_of(value)))
+            options = values.options_of(value)
+            constants = (values.number(x.kind, *x.exprs) for x in options if _is_constant_float(x))
+            return Number(tuple((each.kind, _fits(each)) for each in options), frozenset(constants))
         case Tuple():
             return Items(tuple(map(form_of, value.items)), value.cls)
         case Record():
@@ -138,6 +147,11 @@ def _fits(number: values.Number) -> frozenset[Type]:
     return number.fits if isinstance(number, Scalar) else frozenset()
 
 
+def _is_constant_float(number: values.Number) -> bool:
+    is_float = number.weak and number.kind.type is Type.F64
+    return is_float and all(isinstance(expr, ir.Const) for expr in number.exprs)
+
+
 def common(forms: Sequence[Form]) -> Form:
     """The form that can stand for each of `forms`."""
     return _adopt(functools.reduce(_join, forms))
@@ -156,7 +170,10 @@ def _join(first: Form, second: Form) -> Form:
         kinds = dict(first.kinds)
         for kind, fits in second.kinds:
             kinds[kind] = kinds.get(kind, fits) & fits
-        return Number(tuple(sorted(kinds.items(), key=lambda item: tag_of(item[0]).value)))
+        both = dict(first.kinds).keys() & dict(second.kinds).keys()
+        unopposed = {each for each in first.constants | second.constants if each.kind not in both}
+        ordered = tuple(sorted(kinds.items(), key=lambda item: tag_of(item[0]).value))
+        return Number(ordered, first.constants & second.constants | unopposed)
     for form in (first, second):
         if isinstance(form, Fixed) and isinstance(form.value, Conflict):
             return form
@@ -210,7 +227,9 @@ def _lacking(cls: type, name: str) -> Conflict:
 def _adopt(form: Form) -> Form:
     match form:
         case Number():
-            return Number(tuple(item for item in form.kinds if not form.adopter(item[1])))
+            kinds = {kind: fits for kind, fits in form.kinds if not form.adopter(fits)}
+            constants = frozenset(each for each in form.constants if each.kind in kinds)
+            return Number(tuple(kinds.items()), constants)
         case Items():
             return attrs.evolve(form, forms=tuple(map(_adopt, form.forms)))
         case Maybe(inner) if inner is not None:
@@ -279,7 +298,7 @@ def _number_leaves(form: Number, value: values.Number | Either) -> Leaves:
             kind = adopter
             new_tag = fold.select(taken, tag_of(kind), new_tag)
         pairs = zip(form.slots(kind), option.exprs, strict=True)
-        exprs = {slot: fold.cast(expr, slot[0]) for slot, expr in pairs}
+        exprs = {slot: fold.cast(expr, slot[0]) for slot, expr in pairs if not form.constant(kind)}
         if host and host != kind:
             exprs |= zip(form.slots(host), _converted(option, host), strict=True)
         for slot, expr in exprs.items():
@@ -315,6 +334,11 @@ def build_bound(form: Form, exprs: Iterator[ir.Expr]) -> Value:
             stored = {slot: next(exprs) for slot in form.all_slots()}
             options = []
             for kind, fits in form.kinds:
+                if known := form.constant(kind):
+                    options.append(
+                        attrs.evolve(known, fits=fits) if isinstance(known, Scalar) else known
+                    )
+                    continue
                 parts = [fold.cast(stored[slot], kind.type) for slot in form.slots(kind)]
                 is_real = kind.weak and not kind.is_complex
                 options.append(
