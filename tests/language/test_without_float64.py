@@ -139,6 +139,16 @@ def test_the_conformance_cases_pass(plain, capsys):
     conformance.test_an_np_float64_runs_or_is_refused_at_its_line(plain)
 
 
+def test_narrow_random_numbers_need_no_float64(plain):
+    def draw(out, seed):
+        rng = hal.Random(seed)
+        for k in range(len(out)):
+            out[k] = rng.standard_normal(np.float32) if k else rng.random(np.float16)
+
+    args = np.zeros(4, "float32"), 3
+    np.testing.assert_allclose(run(draw, *args, over=1), in_python(draw, *args, over=1), atol=1e-5)
+
+
 def test_random_kernels_agree_with_python(plain, capsys):
     status = random_kernels.main([f"--device={plain.uri}", "--seed=1", "--count=4"])
     report = f"4 of 4 kernels agree with Python on {plain.uri}\n"

@@ -87,6 +87,26 @@ def test_a_slot_refuses_a_binding_that_is_less_aligned_than_what_was_recorded(mo
 
 
 @hal.kernel
+def weigh(cells, mass, v):
+    i = hal.global_id(0)
+    cells[i]["id"] += 1
+    mass[i] += v[i, 0]
+    v[i, 1] = cells[i]["mass"] * 2
+
+
+@pytest.mark.parametrize("uri", ["cpu", "mock"])
+@pytest.mark.parametrize(("dtype", "start"), [(CELL, 0), (np.dtype(CELL.descr, align=True), 1)])
+def test_numpy_records_and_their_fields_are_borrowed_at_any_address(uri, dtype, start):
+    found, wanted = (np.zeros(start + 4 * dtype.itemsize, "u1")[start:].view(dtype) for _ in "ab")
+    found[:] = wanted[:] = cells()
+    with hal.use(uri):
+        weigh(found, found["mass"], found["v"], over=4)
+    weigh.interpret(wanted, wanted["mass"], wanted["v"], over=4)
+    assert found.tobytes() == wanted.tobytes()
+    assert found["v"][:, 1].tolist() == [0, 3, 6, 9]
+
+
+@hal.kernel
 def widen(out, x):
     out[hal.global_id(0)] = x[hal.global_id(0)]
 
