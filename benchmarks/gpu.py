@@ -9,6 +9,8 @@ import statistics
 
 import cupy as cp
 import gpu_kernels as kernels
+import gpu_math
+import gpu_sums as sums
 import numpy as np
 import torch
 from gpu_kernels import PERIOD, saxpy
@@ -24,7 +26,7 @@ SIDE = 1 << 14
 MATRIX = 4096
 TRANSFER = 1 << 26
 STREAM = cp.cuda.Stream(non_blocking=True)
-PEERS = cp.RawModule(code=kernels.CUDA_SOURCE)
+PEERS = cp.RawModule(code=kernels.CUDA_SOURCE + gpu_math.CUDA_SOURCE)
 
 
 def repeated(operation, wait):
@@ -209,6 +211,21 @@ def matrix_product(table, name):
     )
 
 
+def arithmetic(table, name, case, fast_math):
+    """The peer always uses `rsqrtf`, `__sinf` and their like."""
+    launch, our_check = gpu_math.workload(case, fast_math)
+    function, arrays, check = case()
+    size, kernel = arrays[0].shape[-1], PEERS.get_function(function.__name__)
+    theirs = *map(cp.array, arrays), np.int32(size)
+    peer = functools.partial(kernel, (size // kernels.GROUP,), (kernels.GROUP,), theirs)
+    table.compare(
+        name,
+        Entry("halden", repeated(launch, hal.synchronize), our_check),
+        Entry("CUDA C++", repeated(peer, STREAM.synchronize), lambda: check(theirs[0].get())),
+        target=1.1 if fast_math else None,
+    )
+
+
 def transfer(table, name, upload, pinned):
     values = np.resize(random_period("float32", 6), TRANSFER)
     blank = np.zeros_like(values)
@@ -241,6 +258,35 @@ def transfer(table, name, upload, pinned):
     )
 
 
+# Atomics
+
+
+def our_sum(driver, workload):
+    with hal.use(twin(hal.device().info, driver)):
+        queue, (operation, check) = hal.queue(), workload()
+    return Entry("halden", repeated(operation, queue.synchronize), check)
+
+
+def tensor_of(values, size):
+    return torch.from_numpy(values).cuda().repeat(size // len(values) + 1)[:size]
+
+
+def dot_product(table, name, driver):
+    """`torch.dot` is one call of cublasSdot."""
+    operation = functools.partial(torch.dot, *(tensor_of(x, sums.DOT) for x in sums.factors()))
+    run = repeated(operation, torch.cuda.synchronize)
+    peer = Entry("cuBLAS", run, lambda: sums.check_dot(operation().item()))
+    table.compare(name, our_sum(driver, sums.dot), peer, target=2, nbytes=8 * sums.DOT)
+
+
+def histogram(table, name, driver, bins, skewed):
+    values = tensor_of(sums.samples(bins, skewed), sums.COUNTED)
+    operation = functools.partial(torch.histc, values, bins, 0, bins)
+    run = repeated(operation, torch.cuda.synchronize)
+    peer = Entry("torch.histc", run, lambda: sums.check_histogram(operation().cpu(), bins, skewed))
+    table.compare(name, our_sum(driver, lambda: sums.histogram(bins, skewed)), peer, target=2)
+
+
 # Vulkan
 
 
@@ -265,10 +311,15 @@ ROWS = [
     ("stencil, 16384^2 float32", stencil),
     ("reduction, 2^28 float32", reduction),
     ("matrix product, 4096^2 float32", matrix_product),
+    *((name, arithmetic, *arguments) for name, *arguments in gpu_math.ROWS),
     ("upload 256 MiB from NumPy", transfer, True, False),
     ("download 256 MiB to NumPy", transfer, False, False),
     ("upload 256 MiB, pinned", transfer, True, True),
     ("download 256 MiB, pinned", transfer, False, True),
+    ("dot product, 2^28 float32", dot_product, "cuda"),
+    *((name, histogram, "cuda", *shape) for name, shape in sums.HISTOGRAMS.items()),
+    ("Vulkan dot product", dot_product, "vulkan"),
+    *((f"Vulkan {name}", histogram, "vulkan", *shape) for name, shape in sums.HISTOGRAMS.items()),
     ("Vulkan copy", vulkan_streaming, "copy"),
     ("Vulkan triad", vulkan_streaming, "triad"),
     ("Vulkan replay", vulkan_replay),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from types import FunctionType, UnionType
 from typing import Any
 
 import attrs
@@ -120,6 +121,14 @@ def _beside(value: Value, other: Value, dividing: bool = False) -> Number:
     raise unexpected(value, "a number")
 
 
+def _pair(left: Value, right: Value, dividing: bool = False) -> tuple[Number, Number]:
+    first, second = _beside(left, right, dividing), _beside(right, left, dividing)
+    # An np.float64 is a Python float too, so Python's complex takes it before NumPy is asked.
+    if first.kind == conversions.PYTHON_COMPLEX and second.kind.dtype == np.float64:
+        return first, weak(second.exprs[0])
+    return first, second
+
+
 def _method_name(ufunc: np.ufunc, prefix: str = "") -> str:
     return f"__{prefix}{_EXACT[ufunc].__name__.rstrip('_')}__"
 
@@ -192,11 +201,20 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
     left, right = elements.operand(b, left), elements.operand(b, right)
     if result := _overloaded(b, _method_name(ufunc), _method_name(ufunc, "r"), left, right):
         return result
-    if any(isinstance(value, Record | Instance) for value in (left, right)):
+    # A subclass's method hides the tuple's own, even if it gives NotImplemented.
+    declined = objects.special(b, left, _method_name(ufunc)) or (
+        ufunc is np.multiply and objects.special(b, right, "__rmul__")
+    )
+    if declined or any(isinstance(value, Record | Instance) for value in (left, right)):
         raise Refusal(
             f"this operator does not take {describe(left)} and {describe(right)}",
             f"give the class the method {_method_name(ufunc)} or {_method_name(ufunc, 'r')}",
         )
+    match left, right:
+        case Static(type() | UnionType() as x), Static(type() | UnionType() | None as y) if (
+            ufunc is np.bitwise_or
+        ):
+            return Static(x | y)
     if ufunc is np.matmul:
         raise Refusal("a kernel has no `@` but that of a class", "loop over the elements")
     if isinstance(left, Tuple) or isinstance(right, Tuple):
@@ -208,7 +226,7 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
 
     def on_numbers(x: Value, y: Value) -> Value:
         dividing = ufunc is np.true_divide
-        first, second = _beside(x, y, dividing), _beside(y, x, dividing)
+        first, second = _pair(x, y, dividing)
         if not (first.weak and second.weak):
             return ufuncs.apply(b, ufunc, first, second)
         if isinstance(first, Scalar) and isinstance(second, Scalar):
@@ -303,12 +321,13 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
             by_identity = all("__eq__" not in vars(c) for c in type(value.value).__mro__[:-1])
             if not by_identity and not isinstance(value.value, str | np.dtype | None):
                 raise unexpected(value, "a number, a string or a dtype")
+        _check_identity_is_known(b, left.value, right.value)
         equal = fold.const(fold.COMPARISONS[op](left.value, right.value) == (op == "eq"), Type.BOOL)
     elif any(is_none(value) or isinstance(value, Instance) for value in (left, right)):
-        equal = identical(left, right)
+        equal = identical(b, left, right)
     elif any(isinstance(value, Record) and objects.is_object(value) for value in (left, right)):
         records = isinstance(left, Record) and isinstance(right, Record) and left.cls is right.cls
-        equal = identical(left, right) if records else fold.FALSE
+        equal = identical(b, left, right) if records else fold.FALSE
     else:
         raise Refusal(f"a kernel cannot compare {describe(left)} with {describe(right)}")
     return weak(equal if op == "eq" else fold.negation(equal))
@@ -330,7 +349,7 @@ def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Va
 
 def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Number:
     if isinstance(left, Complex) or isinstance(right, Complex):
-        pair, ufunc = (_beside(left, right), _beside(right, left)), _COMPARISON_UFUNCS[op]
+        pair, ufunc = _pair(left, right), _COMPARISON_UFUNCS[op]
         on_complex = _on_python_complex if pair[0].weak and pair[1].weak else ufuncs.apply
         return on_complex(b, ufunc, *pair)
     is_weak = all(not isinstance(value, Scalar) or value.weak for value in (left, right))
@@ -344,20 +363,30 @@ def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) ->
         # An int past the other's range is above or below all its values, zero among them.
         result: ir.Expr = fold.const(fold.COMPARISONS[op](*numbers), Type.BOOL)
     else:
-        first, second = _beside(left, right), _beside(right, left)
+        first, second = _pair(left, right)
         assert isinstance(first, Scalar)
         assert isinstance(second, Scalar)
         result = ufuncs.compare(b, op, first, second)
     return Scalar(result, is_weak)
 
 
-def identical(left: Value, right: Value) -> ir.Expr:
+def _check_identity_is_known(b: Builder, *pair: object) -> None:
+    first, second = (each.__code__ if type(each) is FunctionType else type(each) for each in pair)
+    if first == second and not b.stand_ins.isdisjoint(map(id, pair)):
+        raise Refusal(
+            "equal arguments share compiled code, so it cannot tell if these two are one object",
+            "pass a string or an enum member to choose by, or define the function at top level",
+        )
+
+
+def identical(b: Builder, left: Value, right: Value) -> ir.Expr:
     """`left is right`, where that does not depend on how Python keeps numbers."""
     for value in (left, right):
         if isinstance(value, Conflict | Refused):
             raise unexpected(value, "one kind of value")
     left, right = (getattr(value, "origin", None) or value for value in (left, right))
     if isinstance(left, Static) and isinstance(right, Static):
+        _check_identity_is_known(b, left.value, right.value)
         return fold.const(left.value is right.value, Type.BOOL)
     for first, second in ((left, right), (right, left)):
         is_unique = isinstance(first, Static) and (is_none(first) or first.value is NotImplemented)

@@ -8,6 +8,7 @@ import attrs
 
 from halden.compiler import ir, walk
 from halden.compiler.passes import failures, reports
+from halden.compiler.passes.approximation import approximate_math
 from halden.compiler.passes.dead_code import compact, remove_dead_code
 from halden.compiler.passes.expansion import expand_operators
 from halden.compiler.passes.hoisting import ID_LIMIT, Guard, Region
@@ -31,12 +32,17 @@ class Lowering:
         self.kernel = kernel
         self.names = walk.Names(kernel)
         self._native_math = native_math
+        #: The arrays of the result, but for that of votes.
+        self.scratch = kernel.scratch
         self._votes = failures.vote_memory(self.names)
         self.inputs = kernel_inputs(kernel, max_items)
         #: What holds as well if the launch has at most `ID_LIMIT` items along each axis.
         self.fast_inputs = kernel_inputs(kernel, ID_LIMIT)
         #: The body that is right for every item, with only the checks that might fail.
         self.checked = self.simplify(kernel.body, self.inputs)
+        if kernel.info.fast_math:
+            approximated = approximate_math(self.checked, self.names, native_math)
+            self.checked = self.simplify(approximated, self.inputs)
         self._may_copy = sum(1 for _ in walk.statements(self.checked)) <= _MAX_COPIED
 
     def simplify(
@@ -106,7 +112,7 @@ class Lowering:
     def result(self, body: ir.Block) -> ir.Kernel:
         """The kernel with a finished body, and with the scratch arrays that it needs."""
         votes = any(getattr(each, "memory", None) is self._votes for each in walk.statements(body))
-        scratch = (*self.kernel.scratch, self._votes) if votes else self.kernel.scratch
+        scratch = (*self.scratch, self._votes) if votes else self.scratch
         return attrs.evolve(self.kernel, body=body, scratch=scratch)
 
     def group_body(self) -> ir.Block:
@@ -128,7 +134,8 @@ def _checks(block: ir.Block) -> int:
 def lower(kernel: ir.Kernel, native_math: Collection[str] = frozenset()) -> ir.Kernel:
     """The same kernel without high-level nodes, and with checks hoisted out of loops and groups.
 
-    Functions in `native_math` stay. The result may have one more shared array, of 8 bytes.
+    Functions in `native_math` stay, and those of `ir.APPROXIMATE_MATH` in it may appear. The result
+    may have one more shared array, of 8 bytes.
 
     Every item of a group agrees on each branch and loop that holds a barrier or subgroup operation,
     and on each jump that could skip one. A failed check stops its group at the next such point.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from halden.backend import Type, ir
 from halden.backend.codegen import walk
+from halden_cpu.codegen.cost import is_slow
 from halden_cpu.codegen.divergence import Divergence, escapes
 from halden_cpu.codegen.expressions import Expressions
 from halden_cpu.codegen.memory import Accesses, Place
@@ -52,7 +53,7 @@ class Emitter:
         self._loops: list[_Loop] = []
         self._tallies = tallies
         self._used = walk.reads(block)
-        self._expressions = Expressions(vectors, target, self.read)
+        self._expressions = Expressions(vectors, target, self.read, lambda: self.mask)
         self._accesses = Accesses(vectors, target)
         self.evaluate = self._expressions.emit
 
@@ -133,16 +134,13 @@ class Emitter:
         self._assign(load, value)
 
     def _atomic(self, atomic: ir.Atomic) -> None:
+        if self._tallies and self._tallies.takes(atomic):
+            offset, term = self.evaluate(atomic.offset), self.evaluate(atomic.value)
+            self._tallies.update(atomic, self.vectors, offset, term, self.mask)
+            return
         place = self._place(atomic.memory, atomic.offset)
         operands = [self.evaluate(e) for e in (atomic.value, atomic.expected) if e is not None]
         used = atomic.target in self._used
-        if self._tallies and self._tallies.takes(atomic) and not used:
-            if place.stride == 0:
-                total = self._accesses.sum(operands[0], self.mask)
-                self._tallies.add_one(atomic, place, place.offset.text, total)
-            else:
-                self._tallies.add(atomic, place, operands[0], self.mask)
-            return
         self._assign(atomic, self._accesses.atomic(atomic, place, operands, self.mask, used))
         system = isinstance(atomic.memory, ir.Global) and atomic.memory.system
         if system and self.vectors.lanes == 1 and atomic.op in ("load", "cas") and self._loops:
@@ -320,5 +318,4 @@ def _is_cheap(arm: ir.Block) -> bool:
     if len(values) < len(arm) or len(arm) > 2:
         return False
     operations = [each for each in walk.subexpressions(*values) if walk.operands(each)]
-    slow = any(isinstance(each, ir.Binary) and each.op in ("div", "rem") for each in operations)
-    return not slow and len(operations) <= _CHEAP_ARM
+    return not any(map(is_slow, operations)) and len(operations) <= _CHEAP_ARM
