@@ -18,6 +18,17 @@ def test_random_kernels_agree_with_python(first, capsys):
     )
 
 
+def test_random_kernels_need_no_ml_dtypes(run_child):
+    source = """
+        import sys
+        sys.modules["ml_dtypes"] = None
+        from halden.testing import random_kernels
+        print("bfloat16" in random_kernels.TOPICS)
+        random_kernels.main(["--device=mock", "--seed=1", "--count=1", "--topic=structured"])
+    """
+    assert run_child(source).stdout == "False\n1 of 1 kernels agree with Python on mock:0\n"
+
+
 def test_a_wrong_value_or_a_missing_error_is_noticed():
     case = next(c for c in map(random_kernels.make_case, range(9)) if not c.errors)
     with hal.use("cpu"):

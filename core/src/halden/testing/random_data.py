@@ -92,8 +92,8 @@ def structured(w: Writer) -> None:
     rng, align = w.rng, w.rng.random() < 0.5
     a, b, c, d = rng.choices([each for each in (*DTYPES, *w.inputs) if _fits(w, each)], k=4)
     inner = np.dtype([("d", d), ("e", "u1")], align=align)
-    fields: list[Any] = [("a", a), ("b", b), ("c", c, (2,)), ("inner", inner)]
-    w.table = np.dtype(rng.sample(fields, 4), align=align)
+    fields: list[Any] = [("a", a), ("b", b), ("c", c, (2,)), ("inner", inner), ("z", "c8")]
+    w.table = np.dtype(rng.sample(fields, len(fields)), align=align)
     w.parameters |= {"table": "table", "column": "table['b']"}
     w.line(f"row, cell = table[i], table[i, {w.index(0)}]")
     places = {
@@ -110,6 +110,8 @@ def structured(w: Writer) -> None:
         *("cell = row[INDEX]", "row[INDEX] = cell", "row[INDEX]['inner'] = VALUE, 7"),
         *("row[0], row[INDEX] = row[INDEX], row[0]", "cell['inner'] = row[INDEX]['inner']"),
     )
+    w.add_leaves(np.float32, "cell['z'].real", "row['z'][INDEX].imag")
+    w.add_moves(np.float32, "cell['z'] -= VALUE", "row['z'][INDEX] = complex(1, VALUE)")
     w.results.append(Expression("cell['a']", kinds_of(scalar(a))))
 
 
@@ -118,7 +120,7 @@ def _fits(w: Writer, dtype: str) -> bool:
 
 
 def random_numbers(w: Writer) -> None:
-    """Uniform floats and integers. Each call is long to compile, so a kernel has only a few."""
+    """Uniform floats and integers. Each call is long to compile, so a kernel has at most three."""
     rng = w.rng
     seed = rng.choice(["n", "2**64 - 1", "np.uint8(n)", str(rng.getrandbits(64))])
     w.line(f"rng = hal.Random({seed}, {rng.choice(['i', 'i', 'np.uint64(i) << 40', 'i % 3'])})")
@@ -128,8 +130,17 @@ def random_numbers(w: Writer) -> None:
         draws.append(Expression(f"rng.integers({bounds})", kinds_of(int)))
     for bounds in ("-2**63, 2**63", "-2**62 - i, 2**62 + 1", "2**32 + i"):
         draws.append(Expression(f"np.int64(rng.integers({bounds}))", kinds_of(np.int64)))
-    w.moves.append(lambda: w.record(rng.choice(draws)))
-    w.leaves.append(
-        lambda: rng.choice(draws) if rng.random() < 0.3 else Expression("n", kinds_of(int))
-    )
+    unwritten = rng.sample(draws, 2)
+
+    def draw() -> Expression:
+        return unwritten.pop() if unwritten else Expression("n", kinds_of(int))
+
+    def repeat() -> None:
+        w.line("for _ in range(1 + i % 3):")
+        w.indent += 1
+        w.record(draw())
+        w.indent -= 1
+
+    w.moves += [repeat, lambda: w.record(draw())]
+    w.leaves.append(draw)
     w.results.append(rng.choice(draws[: len(floats)]))

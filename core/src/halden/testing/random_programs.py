@@ -68,6 +68,9 @@ def write_program(
     rng: random.Random, large: bool, topics: Sequence[str], float64: bool = True
 ) -> Program:
     """Compiling is what takes the time, so a kernel that is not `large` is about a dozen lines."""
+    # Each of the two would have the table to itself.
+    left_out = "complex_numbers" if "structured" in topics else None
+    topics = [name for name in dict.fromkeys(topics) if name != left_out]
     dtypes = [name for name in DTYPES if float64 or name != "float64"]
     while True:
         inputs, cells = rng.choices(dtypes, k=4), rng.choice(dtypes)
