@@ -70,7 +70,7 @@ def many_calls(out, x):
     out[hal.local_id(0)] = hal.group_add(value)
 
 
-@pytest.mark.parametrize(("width", "nbytes"), [(32, 2 * 32 * 4), (0, (1024 + 2 * 32) * 4)])
+@pytest.mark.parametrize(("width", "nbytes"), [(32, 264), (0, 264 + 4096 + 4224)])
 def test_calls_share_their_arrays_and_leave_no_check(width, nbytes):
     kernel = translated(many_calls, [np.zeros(1, "int32")] * 2, (1024,), width).kernel
     assert kernel.info.shared_bytes == nbytes

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from halden.compiler import ir
-from halden.records import Feature, Frame, Limits
+from halden.records import DeviceInfo, Feature, Frame
 
 
 @attrs.frozen
@@ -17,13 +17,15 @@ class Options:
     fast_math: bool = False
     #: What the device is known to have. They only choose among algorithms with one meaning.
     features: frozenset[Feature] = frozenset()
-    #: The width of the device's subgroups, or zero if it has none or is not known.
+    #: The width of the subgroups that group operations are to build on, or zero for none.
     subgroup_size: int = 0
 
-    def on(self, features: frozenset[Feature], limits: Limits) -> "Options":
+    def on(self, device: DeviceInfo) -> "Options":
         """The same options, for a device."""
-        width = limits.subgroup_size if Feature.SUBGROUPS in features else 0
-        return attrs.evolve(self, features=features, subgroup_size=width)
+        # A CPU imitates subgroups, and sums a group ten times as fast without them.
+        native = Feature.SUBGROUPS in device.features and device.kind != "cpu"
+        width = device.limits.subgroup_size if native else 0
+        return attrs.evolve(self, features=device.features, subgroup_size=width)
 
 
 @attrs.frozen(eq=False)

@@ -88,8 +88,8 @@ class Builder:
         self.bounds: dict[ir.Var, tuple[int, int]] = {}
         #: Where each barrier and subgroup operation was written, by the statement's `id`.
         self.meetings: dict[int, tuple[ir.Statement, str, Position]] = {}
-        #: The shared arrays that all group operations use, by their role, type and size.
-        self.workspaces: dict[tuple[str, Type, int], Value] = {}
+        #: The shared arrays that all group operations use, by their role, type and shape.
+        self.workspaces: dict[tuple[str, Type, tuple[int, ...]], Value] = {}
         #: What would need a device with float64 if it stays in the kernel, and where it is.
         self.float64_requests: list[tuple[ir.Expr | ir.Statement, Position]] = []
         self.may_have_returned = False

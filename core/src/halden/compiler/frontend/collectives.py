@@ -21,6 +21,7 @@ from halden.compiler.frontend.library import Handler
 from halden.compiler.frontend.values import (
     Scalar,
     Static,
+    Tuple,
     Value,
     describe,
     kind_of,
@@ -82,49 +83,81 @@ def _in_subgroup(
     return target
 
 
-def _inline(b: Builder, function: Callable[..., Any], *args: Value) -> Scalar:
+def _inline(b: Builder, function: Callable[..., Any], *args: Value) -> Value:
     """Its indices are in range, and a check before a barrier would cost the group a vote."""
     options, b.options = b.options, attrs.evolve(b.options, checked=False)
     result = b.call(Static(function, function.__name__), args)
     b.options = options
-    assert isinstance(result, Scalar)
     return result
 
 
-def _scan_lanes(b: Builder, value: Scalar) -> ir.Expr:
+def _scan_lanes(b: Builder, value: Scalar) -> Scalar:
     items = math.prod(b.signature.group_size or ())
     lanes = min(items, b.options.subgroup_size or items)
-    return _inline(b, groups.subgroup_scan, value, literal(lanes)).expr
+    return _scalar(_inline(b, groups.subgroup_scan, value, literal(lanes)))
 
 
-def _in_group(b: Builder, op: ir.SubgroupOp, value: Scalar, scan: bool) -> ir.Expr:
-    items, features = math.prod(b.signature.group_size or ()), b.options.features
-    combine: Value = Static(_COMBINE[op])
-    as_bits = value.weak and value.type is Type.F64 and Feature.FLOAT64 not in features
-    own = Scalar(fold.bitcast(value.expr, Type.U64) if as_bits else value.expr)
-    if as_bits:
-        combine = b.call(Static(groups.on_bits), [combine])
+def _scalar(value: Value) -> Scalar:
+    assert isinstance(value, Scalar)
+    return value
 
-    def workspace(role: str, size: int) -> Value:
-        if (key := (role, own.type, size)) not in b.workspaces:
-            arguments = literal(size), Static(own.type.dtype)
+
+class _Group:
+    """A reduction or a scan of one number of 32 or 64 bits."""
+
+    def __init__(self, b: Builder, op: ir.SubgroupOp, value: Scalar) -> None:
+        self._b, self._op, self._type = b, op, value.type
+        self._items = math.prod(b.signature.group_size or ())
+        self._combine: Value = Static(_COMBINE[op])
+        self._value, self._lanes = Scalar(value.expr), b.options.subgroup_size
+        if value.weak and value.type is Type.F64 and Feature.FLOAT64 not in b.options.features:
+            self._combine = b.call(Static(groups.on_bits), [self._combine])
+            self._value, self._lanes = Scalar(fold.bitcast(value.expr, Type.U64)), 0
+        # Without subgroups, a power of two that makes both stages about as long.
+        self._width = self._lanes or 1 << (self._items - 1).bit_length() // 2
+        self._runs = -(-self._items // self._width)
+        self._totals = self._workspace("totals", self._runs)
+
+    def _workspace(self, role: str, *shape: int) -> Value:
+        b, kind = self._b, self._value.type
+        if (key := (role, kind, shape)) not in b.workspaces:
+            arguments = Tuple(tuple(map(literal, shape))), Static(kind.dtype)
             b.workspaces[key] = b.call(Static(intrinsics.shared), arguments)
         return b.workspaces[key]
 
-    width = 0 if as_bits else b.options.subgroup_size
-    if width:
-        own = Scalar(_scan_lanes(b, own) if scan else _in_subgroup(b, op, own))
-    else:
-        # Both stages are then about as long. An odd width starts each run in another memory bank.
-        width = math.isqrt(items) + 1 | 1
-        own = _inline(b, groups.run_scan, own, combine, literal(width), workspace("values", items))
-    arrays = [workspace(role, -(-items // width)) for role in ("ends", "sums")]
-    result = _inline(b, groups.across_runs, own, combine, literal(width), *arrays, literal(scan))
-    return fold.bitcast(result.expr, value.type)
+    def reduce(self) -> ir.Expr:
+        b, combine, totals = self._b, self._combine, self._totals
+        if self._lanes:
+            total = Scalar(_in_subgroup(b, self._op, self._value))
+            _inline(b, groups.collect, total, literal(self._width), totals)
+        else:
+            values = self._workspace("values", self._items)
+            _inline(b, groups.reduce_columns, self._value, combine, values, totals)
+        result = _inline(b, groups.finish_reduction, combine, totals, self._workspace("result", 1))
+        return fold.bitcast(_scalar(result).expr, self._type)
+
+    def scan(self) -> ir.Expr:
+        b, combine, width = self._b, self._combine, literal(self._width)
+        within: Value
+        if self._lanes:
+            within = _scan_lanes(b, self._value)
+        else:
+            # The spare column starts each row in another bank of memory.
+            rows = self._workspace("rows", self._runs, self._width + 1)
+            within = _inline(b, groups.scan_runs, self._value, combine, width, rows)
+        _inline(b, groups.collect, within, width, self._totals)
+        sums = self._workspace("sums", self._runs)
+        result = _inline(b, groups.finish_scan, within, combine, width, self._totals, sums)
+        return fold.bitcast(_scalar(result).expr, self._type)
 
 
-def _group_operation(name: str, op: ir.SubgroupOp, scan: bool = False) -> Handler:
-    return lambda b, /, value: _by_parts(b, name, op, value, lambda x: _in_group(b, op, x, scan))
+def _group_reduction(op: ir.SubgroupOp) -> Handler:
+    name = f"group_{op}"
+    return lambda b, /, value: _by_parts(b, name, op, value, lambda x: _Group(b, op, x).reduce())
+
+
+def _group_scan(b: Builder, /, value: Value) -> Value:
+    return _by_parts(b, "group_scan", "add", value, lambda part: _Group(b, "add", part).scan())
 
 
 def _subgroup_reduction(op: ir.SubgroupOp) -> Handler:
@@ -133,7 +166,7 @@ def _subgroup_reduction(op: ir.SubgroupOp) -> Handler:
 
 
 def _subgroup_scan(b: Builder, /, value: Value) -> Value:
-    return _by_parts(b, "subgroup_scan", "add", value, lambda part: _scan_lanes(b, part))
+    return _by_parts(b, "subgroup_scan", "add", value, lambda part: _scan_lanes(b, part).expr)
 
 
 def _shuffle(b: Builder, /, value: Value, lane: Value) -> Value:
@@ -159,10 +192,10 @@ def _from_bits(b: Builder, /, bits: Value) -> Value:
 
 
 FUNCTIONS: dict[object, Handler] = {
-    intrinsics.group_add: _group_operation("group_add", "add"),
-    intrinsics.group_min: _group_operation("group_min", "min"),
-    intrinsics.group_max: _group_operation("group_max", "max"),
-    intrinsics.group_scan: _group_operation("group_scan", "add", scan=True),
+    intrinsics.group_add: _group_reduction("add"),
+    intrinsics.group_min: _group_reduction("min"),
+    intrinsics.group_max: _group_reduction("max"),
+    intrinsics.group_scan: _group_scan,
     intrinsics.subgroup_size: _subgroup_id("subgroup_size", "subgroup_size"),
     intrinsics.subgroup_lane: _subgroup_id("lane", "subgroup_lane"),
     intrinsics.subgroup_shuffle: _shuffle,

@@ -23,6 +23,7 @@ from halden.compiler.passes.shorthand import (
     combine,
     compare,
     mul,
+    negation,
     sub,
     u32,
 )
@@ -36,6 +37,7 @@ _MAX_SHARED_BYTES = 21 << 10
 _MAX_SHIFT = 5
 #: Entries that have to be claimed have at least so many copies, and there are so many of them.
 _CLAIMED_COPIES, _MIN_CLAIMS, _MAX_CLAIMS = 4, 31, 1023
+_MAX_TABLE_UPDATES = 8
 _THREAD = ir.Id("local", 0)
 
 
@@ -58,9 +60,21 @@ class Combiner:
             for mark, accumulator in accumulators.items()
         }
         self.scratch = tuple(array for part in self._parts.values() for array in part.scratch)
+        #: The variables that tell whether updates may be put off.
+        self.conditions = [
+            part.allowed for part in self._parts.values() if isinstance(part.allowed, ir.Var)
+        ]
+
+    def limit_items(self, items: int, body: ir.Block) -> int:
+        """How many of `items` a thread should run together. Each update of a table is much code."""
+        tables = {mark for mark, part in self._parts.items() if not part.single}
+        updates = sum(walk.memory(statement) in tables for statement in walk.statements(body))
+        while items > 1 and items * updates > _MAX_TABLE_UPDATES:
+            items //= 2
+        return items
 
     def around(self, body: ir.Block) -> ir.Block:
-        """A body that every thread runs to its end, with its marked updates replaced."""
+        """Wraps a body that every thread runs to its end."""
         parts, lowering = self._parts.values(), self._lowering
         setup = [statement for part in parts for statement in part.setup]
         barrier = (ir.Barrier(),) if self.scratch else ()
@@ -68,19 +82,20 @@ class Combiner:
             *lowering.simplify(setup, lowering.inputs, walk.assigned(setup)),
             *(statement for part in parts for statement in part.start()),
             *barrier,
-            *self._replace(body),
+            *body,
             *(statement for part in parts for statement in part.release()),
             *barrier,
             *(statement for part in parts for statement in part.finish()),
         )
 
-    def _replace(self, block: ir.Block) -> ir.Block:
+    def replace(self, block: ir.Block, sure: bool) -> ir.Block:
+        """The block without marked updates. If `sure`, it runs only where `conditions` hold."""
         out: list[ir.Statement] = []
         for statement in block:
             if isinstance(statement, ir.Atomic) and statement.memory in self._parts:
-                out += self._parts[statement.memory].update(statement.offset, statement.value)
+                out += self._parts[statement.memory].update(statement.offset, statement.value, sure)
             else:
-                out.append(walk.map_blocks(statement, self._replace))
+                out.append(walk.map_blocks(statement, lambda inner: self.replace(inner, sure)))
         return tuple(out)
 
 
@@ -97,7 +112,8 @@ class _Part:
         self._held, self._offset = names.fresh(kind, "held"), names.fresh(Type.I64, "offset")
         #: Assignments that read only the words.
         self.setup: list[ir.Statement] = []
-        self._allowed = self._define(accumulator.allowed, "allowed")
+        self.single = accumulator.single
+        self.allowed = self._define(accumulator.allowed, "allowed")
         self._first = self._define(accumulator.first, "first")
         self._table: ir.Scratch | None = None
         #: For each entry, zero or one more than the position of the element that has claimed it.
@@ -145,46 +161,49 @@ class _Part:
             out.append(self._each(size, lambda at: (ir.Store(claims, _index(at), u32(0)),)))
         return tuple(out)
 
-    def update(self, offset: ir.Expr, value: ir.Expr) -> ir.Block:
+    def update(self, offset: ir.Expr, value: ir.Expr, sure: bool) -> ir.Block:
         kept: ir.Statement = ir.Assign(self._held, self._accumulator.combine(self._held, value))
         if not self._accumulator.single:
             other = *self.release(), ir.Assign(self._offset, offset), ir.Assign(self._held, value)
             kept = ir.If(compare("eq", offset, self._offset), (kept,), other)
-        if isinstance(self._allowed, ir.Const):
+        if sure or isinstance(self.allowed, ir.Const):
             return (kept,)
-        return (ir.If(self._allowed, (kept,), (self._apply(offset, value),)),)
+        return (ir.If(self.allowed, (kept,), (self._apply(offset, value),)),)
 
     def release(self) -> ir.Block:
         """Passes on the thread's total."""
-        direct = self._apply(self._offset, self._held)
-        block: ir.Block = (direct,)
+        block: ir.Block = (self._apply(self._offset, self._held),)
         if self._claims:
-            wide = self._names.fresh(Type.U64, "position")
-            position = cast(wide, Type.U32)
-            # With checks off, an offset may lie outside the array.
-            listed = compare("lt", wide, cast(self._entries, Type.U64))
-            claim = ir.If(compare("lt", wide, 2**32 - 1), self._claim(position, direct), (direct,))
-            block = (
-                ir.Assign(wide, bits(sub(self._offset, self._first))),
-                ir.If(self._fits, (ir.If(listed, (self._enter(position),), (direct,)),), (claim,)),
-            )
+            find, entry, found = self._find(self._claims)
+            block = (*find, ir.If(found, (self._enter(entry),), block))
         elif self._table:
             block = (self._enter(u32(0)),)
         return (ir.If(self._accumulator.matters(self._held), block),)
 
-    def _claim(self, position: ir.Expr, otherwise: ir.Statement) -> ir.Block:
-        """A claim never changes once it is made, so a plain load can only be out of date."""
-        assert self._claims is not None
-        entry, owner = (self._names.fresh(Type.U32, hint) for hint in ("entry", "owner"))
-        mine, at = add(position, 1), _index(entry)
-        won = binary("or", compare("eq", owner, 0), compare("eq", owner, mine))
-        attempt = ir.Atomic(owner, "cas", self._claims, at, mine, u32(0))
-        return (
-            ir.Assign(entry, binary("rem", position, self._claims.size)),
-            ir.Load(owner, self._claims, at),
-            ir.If(compare("eq", owner, 0), (attempt,)),
-            ir.If(won, (self._enter(entry),), (otherwise,)),
+    def _find(self, claims: ir.Scratch) -> tuple[ir.Block, ir.Var, ir.Var]:
+        """Statements that set the entry of the element that is held, and whether it has one.
+
+        A claim never changes once it is made, so a plain load can only be out of date.
+        """
+        fresh = self._names.fresh
+        position, found = fresh(Type.U64, "position"), fresh(Type.BOOL, "found")
+        entry, owner = fresh(Type.U32, "entry"), fresh(Type.U32, "owner")
+        mine, at = add(cast(position, Type.U32), 1), _index(entry)
+        claim = (
+            ir.Assign(entry, binary("rem", entry, claims.size)),
+            ir.Load(owner, claims, at),
+            ir.If(compare("eq", owner, 0), (ir.Atomic(owner, "cas", claims, at, mine, u32(0)),)),
+            ir.Assign(found, binary("or", compare("eq", owner, 0), compare("eq", owner, mine))),
         )
+        # With checks off, an offset may lie outside the array.
+        limit = ir.Select(self._fits, self._entries, u32(2**32 - 1))
+        statements = (
+            ir.Assign(position, bits(sub(self._offset, self._first))),
+            ir.Assign(entry, cast(position, Type.U32)),
+            ir.Assign(found, compare("lt", position, cast(limit, Type.U64))),
+            ir.If(binary("and", found, negation(self._fits)), claim),
+        )
+        return statements, entry, found
 
     def finish(self) -> ir.Block:
         """Applies the group's totals."""

@@ -11,7 +11,7 @@ from halden.compiler import ir, walk
 from halden.compiler.passes import coarsening, control, failures
 from halden.compiler.passes.combining import Combiner
 from halden.compiler.passes.dead_code import remove_dead_code
-from halden.compiler.passes.hoisting import ID_LIMIT, Guard
+from halden.compiler.passes.hoisting import ID_LIMIT
 from halden.compiler.passes.inputs import Input, Inputs, launch_shape
 from halden.compiler.passes.lowering import Lowering
 from halden.compiler.passes.plan import GROUP_SHIFT, THREAD_SHIFT, Plan
@@ -179,12 +179,18 @@ class _Items:
         lowering = self._lowering
         ranges = dict(zip(self._ids, zip(self._first, self._last, strict=True), strict=True))
         guard, fast = lowering.hoist(self._inputs, ranges)
+        spare = self._kernel.spare_shared or self._target.shared_memory
+        combiner = Combiner(lowering, accumulators, self._threads, spare)
+        self._inputs |= dict.fromkeys(combiner.conditions, Input("input"))
+        tests = [*guard.conditions, *combiner.conditions]
         items = coarsening.items_per_thread(self._kernel, fast, self._target.item_bytes)
+        most_groups = _LIGHT_GROUPS if items > 1 else _HEAVY_GROUPS
+        items = combiner.limit_items(items, fast)
         steps: Sequence[ir.Expr] = [i64(self._threads)] if self._rank == 1 else self._steps
         body = None
         if items > 1 and self._rank > 1 and coarsening.may_share_loads(fast):
             down = [i64(int(axis == self._rank - 2)) for axis in range(self._rank)]
-            column = self._attempt(guard, fast, down, items)
+            column = self._attempt(tests, fast, down, items)
             if coarsening.shares_loads(fast, column, self._ids[-2], items):
                 steps, body = down, column
         size = [self._threads, 1, 1]
@@ -195,16 +201,14 @@ class _Items:
             items=items,
             columns=body is not None,
         )
-        body = body or self._attempt(guard, fast, steps, items)
-        if guard or items > 1:
-            body += self._one_by_one(steps, items)
+        body = combiner.replace(body or self._attempt(tests, fast, steps, items), sure=True)
+        if tests or items > 1:
+            body += combiner.replace(self._one_by_one(steps, items), sure=False)
         if accumulators:
-            plan = _with_few_groups(plan, _LIGHT_GROUPS if items > 1 else _HEAVY_GROUPS)
+            plan = _with_few_groups(plan, most_groups)
         extra = _extra_words(lowering, plan)
         body = (*self._locate(plan, extra), *body)
         if accumulators:
-            spare = self._kernel.spare_shared or self._target.shared_memory
-            combiner = Combiner(lowering, accumulators, self._threads, spare)
             body = combiner.around(self._each_tile(plan, extra, body))
             lowering.scratch += combiner.scratch
         return plan, extra, lowering.finish(remove_dead_code(body))
@@ -231,14 +235,14 @@ class _Items:
         return body
 
     def _attempt(
-        self, guard: Guard, fast: ir.Block, steps: Sequence[ir.Expr], items: int
+        self, tests: Sequence[ir.Expr], fast: ir.Block, steps: Sequence[ir.Expr], items: int
     ) -> ir.Block:
         """Runs the thread's items and returns, or does nothing if they need the checked path."""
         last = self._place(steps, i64(items - 1))
         safe = self._names.fresh(Type.BOOL, "safe")
         test = [
             *map(ir.Assign, self._last, last),
-            ir.Assign(safe, all_of([self._inside(last), *guard.conditions])),
+            ir.Assign(safe, all_of([self._inside(last), *tests])),
         ]
         if items == 1:
             only = (*self._one_item(fast, self._first, shared_thread=False), ir.Return())

@@ -1,7 +1,7 @@
 """Reductions and scans over a group, in terms of barriers, shared arrays and subgroups.
 
-Each has two stages. First, runs of consecutive items combine their values: a subgroup does where
-the device has them. Then the first item combines the totals of the runs, and publishes the result.
+Each has two stages. First, runs of items combine their values: each subgroup does, where the device
+has them. Then the first item combines the totals of the runs, and publishes the result.
 
 All calls of one type in a kernel share their arrays. That needs no barrier between calls, because
 a barrier of the next call comes before any item overwrites what another has yet to read.
@@ -54,46 +54,64 @@ def subgroup_scan(value: Any, lanes: int) -> Any:
     """A subgroup has at most so many `lanes`."""
     lane = hal.subgroup_lane()
     for distance in (1, 2, 4, 8, 16, 32):
-        if distance < lanes:
+        if distance < lanes and distance < hal.subgroup_size():
             before = hal.subgroup_shuffle(value, lane - distance)
             value = before + value if lane >= distance else value
     return value
 
 
-def run_scan(value: Any, combine: Combine, width: int, values: Any) -> Any:
-    """Like `subgroup_scan`, for runs of `width` items. `values` has a cell for each item."""
-    me = _number()
+def scan_runs(value: Any, combine: Combine, width: int, values: Any) -> Any:
+    """Like `subgroup_scan`, for runs of `width` items. `values` has a row for each run."""
+    me, items = _number(), math.prod(hal.group_size())
+    values[me // width, me % width] = value
+    hal.barrier()
+    if me < len(values):
+        total = values[me, 0]
+        for step in range(1, width):
+            if items % width == 0 or me * width + step < items:
+                total = combine(total, values[me, step])
+                values[me, step] = total
+    hal.barrier()
+    return values[me // width, me % width]
+
+
+def reduce_columns(value: Any, combine: Combine, values: Any, totals: Any) -> None:
+    """Fills `totals`, from the group's values laid out in rows of its length."""
+    me, width = _number(), len(totals)
     values[me] = value
     hal.barrier()
-    if me < (len(values) + width - 1) // width:
-        total = values[me * width]
-        for step in range(1, width):
-            if (at := me * width + step) < len(values):
-                total = combine(total, values[at])
-                values[at] = total
-    hal.barrier()
-    return values[me]
+    if me < width:
+        for row in range(1, (len(values) + width - 1) // width):
+            if len(values) % width == 0 or row * width + me < len(values):
+                value = combine(value, values[row * width + me])
+        totals[me] = value
 
 
-def across_runs(value: Any, combine: Combine, width: int, ends: Any, sums: Any, scan: bool) -> Any:
-    """Finishes a scan or a reduction. The last item of each run has that run's total in `value`.
-
-    `ends` and `sums` have a cell for each run. The first of `sums` gets the group's total, and
-    each other the total of the runs before it.
-    """
+def collect(value: Any, width: int, totals: Any) -> None:
+    """Fills `totals` with the `value` of the last item of each run."""
     me = _number()
-    run = me // width
     if me % width == width - 1 or me == math.prod(hal.group_size()) - 1:
-        ends[run] = value
+        totals[me // width] = value
+
+
+def finish_reduction(combine: Combine, totals: Any, result: Any) -> Any:
+    hal.barrier()
+    if _number() == 0:
+        total = totals[0]
+        for run in range(1, len(totals)):
+            total = combine(total, totals[run])
+        result[0] = total
+    hal.barrier()
+    return result[0]
+
+
+def finish_scan(value: Any, combine: Combine, width: int, totals: Any, sums: Any) -> Any:
+    """Adds the totals of the runs before the item's own, which it leaves in `sums`."""
+    me = _number()
     hal.barrier()
     if me == 0:
-        total = ends[0]
-        for k in range(1, len(ends)):
-            if scan:
-                sums[k] = total
-            total = combine(total, ends[k])
-        sums[0] = total
+        sums[0] = total = totals[0]
+        for run in range(1, len(totals) - 1):
+            sums[run] = total = combine(total, totals[run])
     hal.barrier()
-    if scan:
-        return combine(sums[run], value) if run else value
-    return sums[0]
+    return combine(sums[me // width - 1], value) if me >= width else value

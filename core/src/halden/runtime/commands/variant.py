@@ -293,7 +293,7 @@ def variants_of(function: Any, parameters: Sequence[str], options: Options) -> V
     frontend.capture(function)
 
     def compile_for(device: DeviceState, call: Description) -> Variant | None:
-        translation = call.translate(function, options.on(device.info.features, device.info.limits))
+        translation = call.translate(function, options.on(device.info))
         if translation is None:
             return None
         info, binary = compiling.compile_for(device, translation)
