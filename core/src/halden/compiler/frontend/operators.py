@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from types import FunctionType, UnionType
 from typing import Any
 
 import attrs
@@ -192,11 +193,20 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
     left, right = elements.operand(b, left), elements.operand(b, right)
     if result := _overloaded(b, _method_name(ufunc), _method_name(ufunc, "r"), left, right):
         return result
-    if any(isinstance(value, Record | Instance) for value in (left, right)):
+    # A subclass's method hides the tuple's own, even if it gives NotImplemented.
+    declined = objects.special(b, left, _method_name(ufunc)) or (
+        ufunc is np.multiply and objects.special(b, right, "__rmul__")
+    )
+    if declined or any(isinstance(value, Record | Instance) for value in (left, right)):
         raise Refusal(
             f"this operator does not take {describe(left)} and {describe(right)}",
             f"give the class the method {_method_name(ufunc)} or {_method_name(ufunc, 'r')}",
         )
+    match left, right:
+        case Static(type() | UnionType() as x), Static(type() | UnionType() | None as y) if (
+            ufunc is np.bitwise_or
+        ):
+            return Static(x | y)
     if ufunc is np.matmul:
         raise Refusal("a kernel has no `@` but that of a class", "loop over the elements")
     if isinstance(left, Tuple) or isinstance(right, Tuple):
@@ -303,12 +313,13 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
             by_identity = all("__eq__" not in vars(c) for c in type(value.value).__mro__[:-1])
             if not by_identity and not isinstance(value.value, str | np.dtype | None):
                 raise unexpected(value, "a number, a string or a dtype")
+        _check_identity_is_known(b, left.value, right.value)
         equal = fold.const(fold.COMPARISONS[op](left.value, right.value) == (op == "eq"), Type.BOOL)
     elif any(is_none(value) or isinstance(value, Instance) for value in (left, right)):
-        equal = identical(left, right)
+        equal = identical(b, left, right)
     elif any(isinstance(value, Record) and objects.is_object(value) for value in (left, right)):
         records = isinstance(left, Record) and isinstance(right, Record) and left.cls is right.cls
-        equal = identical(left, right) if records else fold.FALSE
+        equal = identical(b, left, right) if records else fold.FALSE
     else:
         raise Refusal(f"a kernel cannot compare {describe(left)} with {describe(right)}")
     return weak(equal if op == "eq" else fold.negation(equal))
@@ -351,13 +362,23 @@ def _compare_numbers(b: Builder, op: ir.CompareOp, left: Value, right: Value) ->
     return Scalar(result, is_weak)
 
 
-def identical(left: Value, right: Value) -> ir.Expr:
+def _check_identity_is_known(b: Builder, *pair: object) -> None:
+    first, second = (each.__code__ if type(each) is FunctionType else type(each) for each in pair)
+    if first == second and not b.stand_ins.isdisjoint(map(id, pair)):
+        raise Refusal(
+            "equal arguments share compiled code, so it cannot tell if these two are one object",
+            "pass a string or an enum member to choose by, or define the function at top level",
+        )
+
+
+def identical(b: Builder, left: Value, right: Value) -> ir.Expr:
     """`left is right`, where that does not depend on how Python keeps numbers."""
     for value in (left, right):
         if isinstance(value, Conflict | Refused):
             raise unexpected(value, "one kind of value")
     left, right = (getattr(value, "origin", None) or value for value in (left, right))
     if isinstance(left, Static) and isinstance(right, Static):
+        _check_identity_is_known(b, left.value, right.value)
         return fold.const(left.value is right.value, Type.BOOL)
     for first, second in ((left, right), (right, left)):
         is_unique = isinstance(first, Static) and (is_none(first) or first.value is NotImplemented)
