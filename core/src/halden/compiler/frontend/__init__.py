@@ -2,8 +2,9 @@
 
 The function's syntax tree is run over abstract values (`values`), emitting IR for whatever is not
 known yet. `statements`, `loops`, `expressions` and `calls` follow the syntax, and recurse through
-`translator`; `operators`, `ufuncs`, `conversions`, `sequences`, `library` and `device_calls` give
-the meanings; `flow` and `forms` join paths.
+`translator`. `flow` and `forms` join paths. The other modules give the meanings: `operators`,
+`comparisons`, `ufuncs` and `conversions` of numbers; `sequences`, `elements` and `assignment` of
+arrays; `objects` and `classes` of Python's object model; and each `*_calls` of a library.
 """
 
 from halden.compiler.frontend.diagnostics import explain

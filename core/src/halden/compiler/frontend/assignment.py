@@ -12,18 +12,9 @@ from halden.compiler import ir
 from halden.compiler.frontend import conversions, elements, flow, fold, objects, sequences
 from halden.compiler.frontend.blocks import Block, Repeat
 from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import (
-    NONE,
-    Array,
-    Record,
-    Scalar,
-    Tuple,
-    Value,
-    describe,
-    kind_of,
-    unexpected,
-)
+from halden.compiler.frontend.values import NONE, Array, Record, Scalar, Tuple, Value, kind_of
 
 #: Writes a value that has been read, converted and checked to the place that it is given.
 _Writer = Callable[[Array], None]

@@ -7,9 +7,8 @@ import numpy as np
 from halden.compiler import dtypes, intrinsics, ir
 from halden.compiler.frontend import bfloat16, conversions, elements, fold, sequences, ufuncs
 from halden.compiler.frontend.blocks import Block, Repeat
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.library import Handler
 from halden.compiler.frontend.values import Array, Kind, Number, Value, kind_of, number
 
 _UFUNCS: dict[ir.AtomicOp, np.ufunc] = {

@@ -19,9 +19,9 @@ from halden.compiler.frontend import (
     sequences,
     ufuncs,
 )
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.builder import Builder, Handler
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.library import Handler
 from halden.compiler.frontend.values import (
     NONE,
     Array,
@@ -34,12 +34,10 @@ from halden.compiler.frontend.values import (
     Static,
     Tuple,
     Value,
-    describe,
     kind_of,
     literal,
     number,
     options_of,
-    unexpected,
     weak,
 )
 from halden.compiler.signature import Type

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-from collections.abc import Generator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Protocol, TypeAlias
 
 import attrs
 
@@ -39,6 +39,8 @@ MAX_STEPS = 100_000
 #: Functions that need float64 even for Python floats. In integers a gamma function would be 40,000
 #: operations, and take a minute to compile.
 _NOT_EMULATED = frozenset({"tgamma", "lgamma", "fma"})
+#: Translates a call. It takes the builder, and then the arguments as the function itself does.
+Handler: TypeAlias = Callable[..., Value]
 
 
 class PathEnded(Exception):  # noqa: N818

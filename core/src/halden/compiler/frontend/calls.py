@@ -14,6 +14,7 @@ import numpy as np
 from halden.compiler.frontend import (
     atomics,
     attributes,
+    builtin_calls,
     classes,
     collectives,
     complex_numbers,
@@ -21,13 +22,15 @@ from halden.compiler.frontend import (
     flow,
     fold,
     generators,
-    library,
     liveness,
+    math_calls,
+    numpy_calls,
     objects,
     source,
 )
-from halden.compiler.frontend.builder import Builder, PathEnded, Position
+from halden.compiler.frontend.builder import Builder, Handler, PathEnded, Position
 from halden.compiler.frontend.captured import IMMUTABLE_TYPE, constant
+from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
@@ -40,7 +43,6 @@ from halden.compiler.frontend.values import (
     Static,
     Tuple,
     Value,
-    describe,
     kind_of,
 )
 
@@ -48,9 +50,18 @@ MAX_CALL_DEPTH = 32
 #: How often one function may be in a chain of calls.
 _MAX_REPEATS = 8
 #: By identity, since a user's callable may define `==` as it likes, or have no hash.
-_HANDLERS: dict[int, library.Handler] = {
+_HANDLERS: dict[int, Handler] = {
     id(function): handler
-    for module in (library, complex_numbers, classes, device_calls, atomics, collectives)
+    for module in (
+        builtin_calls,
+        math_calls,
+        numpy_calls,
+        complex_numbers,
+        classes,
+        device_calls,
+        atomics,
+        collectives,
+    )
     for function, handler in module.FUNCTIONS.items()
 }
 _CURES = {
@@ -167,12 +178,12 @@ def _cure(function: object, name: str) -> str:
     )
 
 
-def _bfloat16_class(function: object) -> library.Handler | None:
+def _bfloat16_class(function: object) -> Handler | None:
     if not isinstance(function, type) or np.generic not in function.__bases__:
         return None
     if function.__name__ != "bfloat16":
         return None
-    return library.constructor(kind_of(np.dtype(function), False))
+    return numpy_calls.constructor(kind_of(np.dtype(function), False))
 
 
 def _is_plain_class(cls: type) -> bool:
@@ -191,7 +202,7 @@ def _is_foreign(function: FunctionType | type) -> bool:
 
 
 def _check_arguments(
-    handler: library.Handler, name: str, args: Sequence[object], keywords: Mapping[str, Value]
+    handler: Handler, name: str, args: Sequence[object], keywords: Mapping[str, Value]
 ) -> None:
     try:
         _signature(handler).bind(*args, **keywords)

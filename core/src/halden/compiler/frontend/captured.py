@@ -13,6 +13,7 @@ import numpy as np
 
 from halden.compiler import dtypes
 from halden.compiler.frontend import fold
+from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     Bound,
@@ -27,7 +28,6 @@ from halden.compiler.frontend.values import (
     kind_of,
     literal,
     number,
-    unexpected,
 )
 from halden.compiler.signature import Type
 from halden.compiler.translation import Assumption

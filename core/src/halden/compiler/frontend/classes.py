@@ -14,22 +14,12 @@ from typing import Any
 import attrs
 
 from halden.compiler import ir
-from halden.compiler.frontend import messages, objects, operators, sequences
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend import comparisons, messages, objects, sequences
+from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.captured import constant, is_frozen
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.library import Handler
-from halden.compiler.frontend.values import (
-    NONE,
-    Instance,
-    Piece,
-    Record,
-    Static,
-    Tuple,
-    Value,
-    describe,
-    unexpected,
-)
+from halden.compiler.frontend.values import NONE, Instance, Piece, Record, Static, Tuple, Value
 
 _GENERATORS = ("__create_fn__.", "namedtuple.", "_make_order.")
 _COMPARISONS: dict[str, ir.CompareOp] = {
@@ -183,7 +173,7 @@ def _compare(b: Builder, op: ir.CompareOp, cls: Any, left: Value, right: Value) 
     else:
         names = [each.name for each in attrs.fields(cls) if (each.eq if op == "eq" else each.order)]
     first, second = (Tuple(tuple(_read(b, value, names))) for value in (left, right))
-    return operators.compare(b, op, first, second)
+    return comparisons.compare(b, op, first, second)
 
 
 def _show(b: Builder, cls: Any, value: Value) -> Value:

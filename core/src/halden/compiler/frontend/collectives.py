@@ -14,21 +14,19 @@ import attrs
 
 from halden.compiler import intrinsics, ir
 from halden.compiler.frontend import conversions, elements, flow, fold, ufuncs
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.builder import Builder, Handler
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.device_calls import group_size
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.library import Handler
 from halden.compiler.frontend.values import (
     Scalar,
     Static,
     Tuple,
     Value,
-    describe,
     kind_of,
     literal,
     number,
     options_of,
-    unexpected,
     weak,
 )
 from halden.compiler.prelude import groups

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from halden.compiler.frontend import conversions, flow, fold, objects
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.conversions import PYTHON_COMPLEX
 from halden.compiler.frontend.values import (
     Complex,
@@ -30,7 +30,6 @@ from halden.compiler.prelude import complex_functions as functions
 from halden.compiler.signature import Type
 
 Function = Callable[..., Any]
-Handler = Callable[..., Value]
 
 _SAME_NAME = ("sqrt", "exp", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 _INVERSES = ("asin", "acos", "atan", "asinh", "acosh", "atanh")

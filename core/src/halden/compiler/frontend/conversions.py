@@ -9,6 +9,7 @@ from halden.compiler import dtypes, ir
 from halden.compiler.dtypes import DType
 from halden.compiler.frontend import bfloat16, elements, flow, fold, objects
 from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     Bound,
@@ -24,12 +25,10 @@ from halden.compiler.frontend.values import (
     Static,
     Tuple,
     Value,
-    describe,
     is_big,
     kind_of,
     number,
     options_of,
-    unexpected,
     weak,
 )
 from halden.compiler.signature import Type

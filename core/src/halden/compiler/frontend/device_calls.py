@@ -8,9 +8,9 @@ from typing import Literal
 
 from halden.compiler import dtypes, intrinsics, ir, status
 from halden.compiler.frontend import conversions, elements, flow, fold, sequences
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.builder import Builder, Handler
+from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.library import Handler
 from halden.compiler.frontend.values import (
     NONE,
     Array,
@@ -21,7 +21,6 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
     is_none,
-    unexpected,
     weak,
 )
 from halden.compiler.signature import MAX_RANK, Type

@@ -9,6 +9,7 @@ from halden.compiler import ir
 from halden.compiler.frontend import (
     attributes,
     calls,
+    comparisons,
     conversions,
     flow,
     fold,
@@ -18,6 +19,7 @@ from halden.compiler.frontend import (
     sequences,
 )
 from halden.compiler.frontend.captured import constant
+from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal, unsupported
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
@@ -31,7 +33,6 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
     check_length,
-    unexpected,
     weak,
 )
 from halden.compiler.signature import Type
@@ -171,10 +172,10 @@ def _comparisons(
 
 def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Value:
     b = t.builder
-    if type(op) in operators.COMPARISONS:
-        return operators.compare(b, operators.COMPARISONS[type(op)], left, right)
+    if type(op) in comparisons.COMPARISONS:
+        return comparisons.compare(b, comparisons.COMPARISONS[type(op)], left, right)
     if isinstance(op, ast.Is | ast.IsNot):
-        holds = operators.identical(b, left, right)
+        holds = comparisons.identical(b, left, right)
     elif own := objects.call_special(b, right, "__contains__", left):
         holds = conversions.truth(b, own)
     elif isinstance(right, Record) and right.cls is dict:
@@ -182,7 +183,7 @@ def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Valu
     elif isinstance(right, Tuple):
         holds, left = fold.FALSE, b.keep(left)
         for item in right.items:
-            equal = conversions.truth(b, operators.compare(b, "eq", item, left))
+            equal = conversions.truth(b, comparisons.compare(b, "eq", item, left))
             holds = b.bind(fold.binary("or", holds, equal))
     else:
         raise unexpected(right, "a tuple after `in`")

@@ -10,6 +10,7 @@ from halden.compiler import ir
 from halden.compiler.frontend import elements, fold, forms
 from halden.compiler.frontend.blocks import Block, Branch, is_pure
 from halden.compiler.frontend.builder import Builder, PathEnded
+from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.values import (
     FLOATS,
     Complex,
@@ -21,7 +22,6 @@ from halden.compiler.frontend.values import (
     Value,
     options_of,
     tag_of,
-    unexpected,
 )
 
 Arm = Callable[[], Value]

@@ -18,6 +18,7 @@ import attrs
 
 from halden.compiler import ir
 from halden.compiler.frontend import bfloat16, fold, values
+from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.values import (
     Array,
     Complex,
@@ -240,7 +241,7 @@ def _adopt(form: Form) -> Form:
 
 def _describe(form: Form) -> str:
     value = build(form, (fold.const(0, scalar_type) for scalar_type in leaf_types(form)))
-    return "unbound" if value is None else values.describe(value)
+    return "unbound" if value is None else describe(value)
 
 
 def leaf_types(form: Form) -> list[Type]:

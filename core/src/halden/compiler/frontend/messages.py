@@ -16,6 +16,7 @@ import numpy as np
 from halden.compiler import ir, status
 from halden.compiler.frontend import elements, flow, fold, objects
 from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
@@ -31,7 +32,6 @@ from halden.compiler.frontend.values import (
     Value,
     is_none,
     options_of,
-    unexpected,
 )
 from halden.compiler.signature import Field
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.captured import ABSENT, IMMUTABLE_TYPE, constant, is_frozen
+from halden.compiler.frontend.descriptions import describe, is_mutable_data, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     Array,
@@ -29,9 +30,6 @@ from halden.compiler.frontend.values import (
     Text,
     Tuple,
     Value,
-    describe,
-    is_mutable_data,
-    unexpected,
 )
 
 _BUILT_IN_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)

@@ -11,6 +11,7 @@ import numpy as np
 from halden.compiler import ir
 from halden.compiler.frontend import conversions, elements, flow, fold, messages, objects
 from halden.compiler.frontend.builder import Builder, PathEnded
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
@@ -24,10 +25,8 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
     check_length,
-    describe,
     is_none,
     options_of,
-    unexpected,
     weak,
 )
 from halden.compiler.signature import Type

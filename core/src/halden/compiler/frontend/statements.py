@@ -25,6 +25,7 @@ from halden.compiler.frontend import (
     sequences,
 )
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal, unsupported
 from halden.compiler.frontend.source import Definition, Source
 from halden.compiler.frontend.values import (
@@ -35,9 +36,7 @@ from halden.compiler.frontend.values import (
     Static,
     Tuple,
     Value,
-    describe,
     is_none,
-    unexpected,
 )
 
 #: Every so many levels of a Python expression get a variable, so that IR trees stay shallow.

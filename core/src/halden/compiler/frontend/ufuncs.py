@@ -14,8 +14,9 @@ from halden.compiler.dtypes import DType
 from halden.compiler.frontend import complex_numbers, conversions, fold
 from halden.compiler.frontend.blocks import Block, Branch, Repeat
 from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.descriptions import describe_kind
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import Kind, Number, Scalar, describe_kind, kind_of
+from halden.compiler.frontend.values import Kind, Number, Scalar, kind_of
 from halden.compiler.signature import Type
 
 #: Takes the builder and operands of one type, never float16.

@@ -1,21 +1,18 @@
-"""The built-in, `math` and NumPy functions that a kernel may call.
-
-A handler takes the builder and then the call's arguments, as the function it stands for does.
-"""
+"""The built-in functions that a kernel may call, and those of the `operator` module."""
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import UnionType
 from typing import Any
 
 import numpy as np
 
-from halden.compiler import dtypes, ir
+from halden.compiler import ir
 from halden.compiler.frontend import (
+    comparisons,
     conversions,
     elements,
     flow,
@@ -26,7 +23,8 @@ from halden.compiler.frontend import (
     sequences,
     ufuncs,
 )
-from halden.compiler.frontend.builder import Builder
+from halden.compiler.frontend.builder import Builder, Handler
+from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.sequences import ONE, ZERO
 from halden.compiler.frontend.values import (
@@ -35,8 +33,6 @@ from halden.compiler.frontend.values import (
     Array,
     Either,
     Iterator,
-    Kind,
-    Number,
     Range,
     Scalar,
     Static,
@@ -44,23 +40,22 @@ from halden.compiler.frontend.values import (
     Value,
     is_big,
     is_none,
-    kind_of,
     number,
-    options_of,
-    unexpected,
     weak,
 )
 from halden.compiler.prelude import reductions
 from halden.compiler.signature import Type
 
-Handler = Callable[..., Value]
 _PYTHON_ZERO = weak(ZERO)
 _EMPTY = Tuple(())
+_OPERATOR_NAMES = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply,
+    "truediv": np.true_divide, "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power,
+    "and_": np.bitwise_and, "or_": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
 
-# Built-in functions
 
-
-def _to_int(method: str, rounding: str = "") -> Handler:
+def to_int(method: str, rounding: str = "") -> Handler:
     def convert(b: Builder, value: Scalar) -> Value:
         if not value.type.is_float:
             return weak(fold.cast(value.expr, Type.I64))
@@ -80,10 +75,10 @@ def _to_int(method: str, rounding: str = "") -> Handler:
 def _round(b: Builder, /, number: Value, ndigits: Value = NONE) -> Value:
     if not is_none(ndigits):
         raise Refusal("round() takes no digits in a kernel", "write round(x * 100) / 100")
-    return _to_int("__round__", "rint")(b, number)
+    return to_int("__round__", "rint")(b, number)
 
 
-def _float(b: Builder, x: Value, /) -> Value:
+def to_float(b: Builder, x: Value, /) -> Value:
     x = objects.call_special(b, x, "__float__") or x
     if isinstance(x, Static) and isinstance(x.value, str):
         try:
@@ -93,7 +88,7 @@ def _float(b: Builder, x: Value, /) -> Value:
     return weak(conversions.construct(b, x, Type.F64))
 
 
-def _is_long(value: Value) -> bool:
+def is_long(value: Value) -> bool:
     """Whether it is an array or a range whose items take a loop, because they cannot be listed."""
     if isinstance(value, Array) and value.shape:
         count = value.shape[0]
@@ -110,11 +105,11 @@ def _extreme(op: ir.BinaryOp) -> Handler:
             case Scalar(x), Scalar(y) if best.kind == other.kind and x.type.is_integer:
                 return number(best.kind, fold.binary(op, x, y))
         best, other = b.keep(best), b.keep(other)
-        wins = operators.compare(b, "lt" if op == "min" else "gt", other, best)
+        wins = comparisons.compare(b, "lt" if op == "min" else "gt", other, best)
         return flow.pick(b, conversions.truth(b, wins), other, best)
 
     def handler(b: Builder, first: Value, /, *others: Value) -> Value:
-        if not others and _is_long(first):
+        if not others and is_long(first):
             return b.call(Static(reductions.least if op == "min" else reductions.greatest), [first])
         values = (first, *others) if others else sequences.items_of(b, first)
         if not values:
@@ -126,7 +121,7 @@ def _extreme(op: ir.BinaryOp) -> Handler:
 
 
 def _sum(b: Builder, iterable: Value, /, start: Value = _PYTHON_ZERO) -> Value:
-    if _is_long(iterable):
+    if is_long(iterable):
         return b.call(Static(reductions.total), [iterable, start])
     for item in sequences.items_of(b, iterable):
         start = b.keep(operators.binary(b, np.add, start, item))
@@ -135,7 +130,7 @@ def _sum(b: Builder, iterable: Value, /, start: Value = _PYTHON_ZERO) -> Value:
 
 def _quantifier(op: ir.BinaryOp) -> Handler:
     def handler(b: Builder, iterable: Value, /) -> Value:
-        if _is_long(iterable):
+        if is_long(iterable):
             return b.call(Static(reductions.every if op == "and" else reductions.some), [iterable])
         result: ir.Expr = fold.const(op == "and", Type.BOOL)
         for item in sequences.items_of(b, iterable):
@@ -247,157 +242,12 @@ def _isinstance(b: Builder, value: Value, classes: Value, /) -> Value:
         raise Refusal(str(error)) from None
 
 
-# The math module converts its arguments to Python floats.
-
-
-def _floats(b: Builder, args: Sequence[Value]) -> list[ir.Expr]:
-    return [conversions.construct(b, arg, Type.F64) for arg in args]
-
-
-def _math(name: str, arity: int = 1) -> Handler:
-    def handler(b: Builder, /, *args: Value) -> Value:
-        if len(args) != arity:
-            raise Refusal(f"this function takes {arity} argument(s) in a kernel, not {len(args)}")
-        return weak(fold.call(name, *_floats(b, args)))
-
-    return handler
-
-
-def _like(ufunc: np.ufunc) -> Handler:
-    return lambda b, x, /: weak(ufuncs.OPERATIONS[ufunc](b, *_floats(b, [x])))
-
-
-def _classify(ufunc: np.ufunc) -> Handler:
-    def handler(b: Builder, x: Value, /) -> Value:
-        return weak(flow.as_expr(b, lambda value: ufuncs.apply(b, ufunc, value).exprs[0], x))
-
-    return handler
-
-
-def _log(b: Builder, x: Value, base: Value | None = None, /) -> Value:
-    logs = [fold.call("log", expr) for expr in _floats(b, [x] if base is None else [x, base])]
-    return weak(logs[0] if base is None else fold.binary("div", logs[0], logs[1]))
-
-
-def _hypot(b: Builder, x: Value, y: Value, /, *others: Value) -> Value:
-    sides = _floats(b, [x, y, *others])
-    return weak(functools.reduce(lambda p, q: fold.call("hypot", p, q), sides))
-
-
-def _prod(b: Builder, iterable: Value, /) -> Value:
-    result: Value = weak(ONE)
-    if _is_long(iterable):
-        return b.call(Static(reductions.product), [iterable])
-    for item in sequences.items_of(b, iterable):
-        result = b.keep(operators.binary(b, np.multiply, result, item))
-    return result
-
-
-# NumPy
-
-
-def _ufunc(ufunc: np.ufunc) -> Handler:
-    def handler(b: Builder, /, *args: Value) -> Value:
-        if len(args) != ufunc.nin:
-            raise Refusal(f"np.{ufunc.__name__} takes {ufunc.nin} argument(s), not {len(args)}")
-        if len(args) == 2 and ufunc not in ufuncs.LOGICAL:
-            args = flow.beside(*args), flow.beside(*args[::-1])
-        return flow.on_any_numbers(b, functools.partial(ufuncs.apply, b, ufunc), *args)
-
-    return handler
-
-
-def constructor(kind: Kind) -> Handler:
-    """The class of a real NumPy scalar."""
-
-    def handler(b: Builder, x: Value = _PYTHON_ZERO, /) -> Value:
-        if kind.type.is_float and (isinstance(x, Static) or objects.is_object(x)):
-            x = _float(b, x)
-        return conversions.construct_number(b, x, kind)
-
-    return handler
-
-
-def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
-    if not options_of(condition := elements.operand(b, condition)):
-        raise unexpected(condition, "a number")
-    chosen = conversions.truth(b, condition)
-
-    def promote(option: Number, kind: Kind) -> tuple[ir.Expr, ...]:
-        if isinstance(option, Scalar) and kind.dtype in dtypes.PLAIN:
-            return (conversions.promote(b, option, kind.type),)
-        return conversions.convert(b, option, kind).exprs
-
-    def choose(first: Number, second: Number) -> Value:
-        kind = kind_of(ufuncs.result_type([first.kind, second.kind]), False)
-        pairs = zip(promote(first, kind), promote(second, kind), strict=True)
-        return number(kind, *(fold.select(chosen, *pair) for pair in pairs))
-
-    return flow.on_any_numbers(b, choose, flow.beside(x, y), flow.beside(y, x))
-
-
-def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
-    limits = [(ufunc, v) for ufunc, v in ((np.maximum, low), (np.minimum, high)) if not is_none(v)]
-
-    def clip(value: Scalar, *bounds: Scalar) -> Value:
-        value = Scalar(value.expr, narrow=value.narrow)
-        common = ufuncs.result_type([value.kind, *(bound.kind for bound in bounds)])
-        if dtypes.is_bfloat16(common) and len(bounds) == 1:
-            return ufuncs.apply(b, limits[0][0], value, bounds[0])
-        # NumPy has no loop that clips a bfloat16 at both ends, so it gives a float32.
-        scalar_type = dtypes.held_type(common)
-        result = conversions.widen(conversions.promote(b, value, scalar_type))
-        for (ufunc, _), bound in zip(limits, bounds, strict=True):
-            if bound.weak and bound.type is Type.I64 and value.type.is_integer:
-                # NumPy ignores a Python int bound that no value of the type can pass.
-                least, most = fold.limits(value.type)
-                if ufunc is np.maximum:
-                    bound = weak(fold.binary("max", bound.expr, least))
-                elif most < 1 << 63:
-                    bound = weak(fold.binary("min", bound.expr, most))
-            limit = conversions.widen(conversions.promote(b, bound, scalar_type))
-            result = ufuncs.OPERATIONS[ufunc](b, result, limit)
-        return Scalar(fold.cast(result, scalar_type))
-
-    return flow.on_numbers(b, clip, a, *(bound for _, bound in limits))
-
-
-def _numpy_round(b: Builder, a: Value, /) -> Value:
-    def nearest(value: Number) -> Value:
-        whole = value.kind.type.is_integer
-        return Scalar(value.exprs[0]) if whole else ufuncs.apply(b, np.rint, value)
-
-    return flow.on_any_numbers(b, nearest, a)
-
-
-def _type_info(function: Callable[[Any], object]) -> Handler:
-    def handler(b: Builder, dtype: Value, /) -> Value:
-        try:
-            return Static(function(conversions.dtype(dtype)))
-        except ValueError as error:
-            raise Refusal(str(error)) from None
-
-    return handler
-
-
-_SAME_NAME = (
-    *("sqrt", "cbrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "erf", "erfc", "lgamma"),
-    *("sin", "cos", "tan", "asin", "acos", "atan"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-)
-_OPERATOR_NAMES = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply,
-    "truediv": np.true_divide, "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power,
-    "and_": np.bitwise_and, "or_": np.bitwise_or, "xor": np.bitwise_xor,
-}  # fmt: skip
-
-
 def _operator(ufunc: np.ufunc) -> Handler:
     return lambda b, x, y, /: operators.binary(b, ufunc, x, y)
 
 
 def _comparison(op: ir.CompareOp) -> Handler:
-    return lambda b, x, y, /: operators.compare(b, op, x, y)
+    return lambda b, x, y, /: comparisons.compare(b, op, x, y)
 
 
 FUNCTIONS: dict[object, Handler] = {
@@ -407,8 +257,8 @@ FUNCTIONS: dict[object, Handler] = {
     bool: lambda b, x, /: weak(conversions.truth(b, x)),
     divmod: _divmod,
     enumerate: _enumerate,
-    float: _float,
-    int: _to_int("__int__"),
+    float: to_float,
+    int: to_int("__int__"),
     isinstance: _isinstance,
     iter: _iter,
     len: _len,
@@ -428,34 +278,4 @@ FUNCTIONS: dict[object, Handler] = {
     **{getattr(operator, name): _operator(ufunc) for name, ufunc in _OPERATOR_NAMES.items()},
     **{getattr(operator, op): _comparison(op) for op in ufuncs.COMPARISONS.values()},
     operator.neg: lambda b, x, /: operators.unary(b, np.negative, x),
-    **{getattr(math, name): _math(name) for name in _SAME_NAME},
-    **{getattr(math, name): _math(name, 2) for name in ("atan2", "copysign", "fmod", "nextafter")},
-    math.ceil: _to_int("__ceil__", "ceil"),
-    math.degrees: _like(np.degrees),
-    math.fabs: _like(np.fabs),
-    math.floor: _to_int("__floor__", "floor"),
-    math.gamma: _math("tgamma"),
-    math.hypot: _hypot,
-    math.isfinite: _classify(np.isfinite),
-    math.isinf: _classify(np.isinf),
-    math.isnan: _classify(np.isnan),
-    math.log: _log,
-    math.pow: lambda b, x, y, /: weak(ufuncs.OPERATIONS[np.power](b, *_floats(b, [x, y]))),
-    math.prod: _prod,
-    math.radians: _like(np.radians),
-    math.trunc: _to_int("__trunc__"),
-    **{ufunc: _ufunc(ufunc) for ufunc in (*ufuncs.OPERATIONS, *ufuncs.COMPARISONS)},
-    **{
-        scalar_type.dtype.type: constructor(kind_of(scalar_type.dtype, False))
-        for scalar_type in Type
-    },
-    np.around: _numpy_round,
-    np.clip: _clip,
-    np.dtype: lambda b, dtype, /: Static(conversions.dtype(dtype, structured=True)),
-    np.finfo: _type_info(np.finfo),
-    np.iinfo: _type_info(np.iinfo),
-    np.round: _numpy_round,
-    np.where: _where,
 }
-if hasattr(math, "fma"):
-    FUNCTIONS[math.fma] = _math("fma", 3)

@@ -1,0 +1,139 @@
+"""NumPy's functions and scalar classes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from halden.compiler import dtypes, ir
+from halden.compiler.frontend import (
+    conversions,
+    elements,
+    flow,
+    fold,
+    objects,
+    ufuncs,
+)
+from halden.compiler.frontend.builder import Builder, Handler
+from halden.compiler.frontend.builtin_calls import to_float
+from halden.compiler.frontend.descriptions import unexpected
+from halden.compiler.frontend.diagnostics import Refusal
+from halden.compiler.frontend.sequences import ZERO
+from halden.compiler.frontend.values import (
+    Kind,
+    Number,
+    Scalar,
+    Static,
+    Value,
+    is_none,
+    kind_of,
+    number,
+    options_of,
+    weak,
+)
+from halden.compiler.signature import Type
+
+_PYTHON_ZERO = weak(ZERO)
+
+
+def _ufunc(ufunc: np.ufunc) -> Handler:
+    def handler(b: Builder, /, *args: Value) -> Value:
+        if len(args) != ufunc.nin:
+            raise Refusal(f"np.{ufunc.__name__} takes {ufunc.nin} argument(s), not {len(args)}")
+        if len(args) == 2 and ufunc not in ufuncs.LOGICAL:
+            args = flow.beside(*args), flow.beside(*args[::-1])
+        return flow.on_any_numbers(b, functools.partial(ufuncs.apply, b, ufunc), *args)
+
+    return handler
+
+
+def constructor(kind: Kind) -> Handler:
+    """The class of a real NumPy scalar."""
+
+    def handler(b: Builder, x: Value = _PYTHON_ZERO, /) -> Value:
+        if kind.type.is_float and (isinstance(x, Static) or objects.is_object(x)):
+            x = to_float(b, x)
+        return conversions.construct_number(b, x, kind)
+
+    return handler
+
+
+def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
+    if not options_of(condition := elements.operand(b, condition)):
+        raise unexpected(condition, "a number")
+    chosen = conversions.truth(b, condition)
+
+    def promote(option: Number, kind: Kind) -> tuple[ir.Expr, ...]:
+        if isinstance(option, Scalar) and kind.dtype in dtypes.PLAIN:
+            return (conversions.promote(b, option, kind.type),)
+        return conversions.convert(b, option, kind).exprs
+
+    def choose(first: Number, second: Number) -> Value:
+        kind = kind_of(ufuncs.result_type([first.kind, second.kind]), False)
+        pairs = zip(promote(first, kind), promote(second, kind), strict=True)
+        return number(kind, *(fold.select(chosen, *pair) for pair in pairs))
+
+    return flow.on_any_numbers(b, choose, flow.beside(x, y), flow.beside(y, x))
+
+
+def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
+    limits = [(ufunc, v) for ufunc, v in ((np.maximum, low), (np.minimum, high)) if not is_none(v)]
+
+    def clip(value: Scalar, *bounds: Scalar) -> Value:
+        value = Scalar(value.expr, narrow=value.narrow)
+        common = ufuncs.result_type([value.kind, *(bound.kind for bound in bounds)])
+        if dtypes.is_bfloat16(common) and len(bounds) == 1:
+            return ufuncs.apply(b, limits[0][0], value, bounds[0])
+        # NumPy has no loop that clips a bfloat16 at both ends, so it gives a float32.
+        scalar_type = dtypes.held_type(common)
+        result = conversions.widen(conversions.promote(b, value, scalar_type))
+        for (ufunc, _), bound in zip(limits, bounds, strict=True):
+            if bound.weak and bound.type is Type.I64 and value.type.is_integer:
+                # NumPy ignores a Python int bound that no value of the type can pass.
+                least, most = fold.limits(value.type)
+                if ufunc is np.maximum:
+                    bound = weak(fold.binary("max", bound.expr, least))
+                elif most < 1 << 63:
+                    bound = weak(fold.binary("min", bound.expr, most))
+            limit = conversions.widen(conversions.promote(b, bound, scalar_type))
+            result = ufuncs.OPERATIONS[ufunc](b, result, limit)
+        return Scalar(fold.cast(result, scalar_type))
+
+    return flow.on_numbers(b, clip, a, *(bound for _, bound in limits))
+
+
+def _numpy_round(b: Builder, a: Value, /) -> Value:
+    def nearest(value: Number) -> Value:
+        whole = value.kind.type.is_integer
+        return Scalar(value.exprs[0]) if whole else ufuncs.apply(b, np.rint, value)
+
+    return flow.on_any_numbers(b, nearest, a)
+
+
+def _type_info(function: Callable[[Any], object]) -> Handler:
+    def handler(b: Builder, dtype: Value, /) -> Value:
+        try:
+            return Static(function(conversions.dtype(dtype)))
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+
+    return handler
+
+
+FUNCTIONS: dict[object, Handler] = {
+    **{ufunc: _ufunc(ufunc) for ufunc in (*ufuncs.OPERATIONS, *ufuncs.COMPARISONS)},
+    **{
+        scalar_type.dtype.type: constructor(kind_of(scalar_type.dtype, False))
+        for scalar_type in Type
+    },
+    np.around: _numpy_round,
+    np.clip: _clip,
+    np.dtype: lambda b, dtype, /: Static(conversions.dtype(dtype, structured=True)),
+    np.finfo: _type_info(np.finfo),
+    np.iinfo: _type_info(np.iinfo),
+    np.round: _numpy_round,
+    np.where: _where,
+}
