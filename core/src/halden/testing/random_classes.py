@@ -39,22 +39,32 @@ def drain(tally, value):
     for _ in range(tally.count % 3):
         tally.add(value)
 """
+_PLAIN_PAIR = """\
+class Pair(tuple):
+    def __new__(cls, a, b): return super().__new__(cls, (a, b))
+    @property
+    def a(self): return super().__getitem__(0)
+    @property
+    def b(self): return tuple.__getitem__(self, 1)"""
 _OVERRIDES = (
     "def __add__(self, other): return type(self)(self.a + other.a, self.b + other.b)",
     "def __radd__(self, other): return self.b, 5",
     "def __mul__(self, times): return self.a * times, self.b - times",
     "def __getitem__(self, k): return self.b - k",
     "def __len__(self): return 0",
+    "def __iter__(self): return iter((self.b, 4, self.a))",
+    "def __iadd__(self, other): return type(self)(other.b, self.a)",
     "def __bool__(self): return self.a > self.b",
     "def __contains__(self, value): return value > self.a",
-    "def __eq__(self, other): return self.a % 2 == other.a % 2",
+    "def __eq__(self, other): return self.a % 2 == other[0] % 2",
     "def __lt__(self, other): return self.b > other.b",
 )
 #: Each is a small Python int, whichever of the methods are overridden.
 _TUPLE_USES = (
     *("(S + T)[0]", "((1, 2) + S)[1]", "(S * 2)[1]", "S[0]", "S[-1]", "len(S)", "sum(S)", "S.b"),
     *("(1 if S else 2)", "int(not S)", "int(3 in S)", "int(S == T)", "int(S != T)", "int(S < T)"),
-    *("int(S > T)", "max(S)", "(*S, 0)[1]"),
+    *("int(S > T)", "max(S)", "(*S, 0)[1]", "tuple(S)[1]", "int(S == (1, 3))", "int((2, 3) < S)"),
+    *("(S or T).a", "int(S in (T, (1, 3)))", "sum(k * v for k, v in enumerate(S))"),
 )
 
 
@@ -99,6 +109,7 @@ def tuple_subclasses(w: Writer) -> None:
         [
             "class Pair(typing.NamedTuple):\n    a: int\n    b: int",
             "class Pair(collections.namedtuple('Base', 'a b')):",
+            _PLAIN_PAIR,
         ]
     )
     methods = "".join(f"\n    {method}" for method in rng.sample(_OVERRIDES, rng.randint(2, 7)))
@@ -114,6 +125,8 @@ def tuple_subclasses(w: Writer) -> None:
     w.leaves.append(use)
     w.moves += [lambda: w.record(use())] * 2
     w.add_moves(int, "made = Pair(VALUE, made.a)", "made = passed if TEST else fixed")
+    if "__iadd__" in methods:
+        w.add_moves(int, "made += passed")
     w.results += [use(), use()]
 
 

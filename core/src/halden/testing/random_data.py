@@ -109,9 +109,12 @@ def structured(w: Writer) -> None:
         scalar(d),
         *("cell = row[INDEX]", "row[INDEX] = cell", "row[INDEX]['inner'] = VALUE, 7"),
         *("row[0], row[INDEX] = row[INDEX], row[0]", "cell['inner'] = row[INDEX]['inner']"),
+        *("row[0], row[INDEX] = row[INDEX].copy(), row[0].copy()", "cell['c'] = cell['c'][::-1]"),
+        *("row['inner']['d'][INDEX, ...] += VALUE", "cell['inner']['d'], _ = row[INDEX]['inner']"),
     )
     w.add_leaves(np.float32, "cell['z'].real", "row['z'][INDEX].imag")
     w.add_moves(np.float32, "cell['z'] -= VALUE", "row['z'][INDEX] = complex(1, VALUE)")
+    w.add_moves(np.float32, "row['z'].imag[INDEX] = VALUE")
     w.results.append(Expression("cell['a']", kinds_of(scalar(a))))
 
 
