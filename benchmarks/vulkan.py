@@ -8,6 +8,7 @@ import functools
 
 import cpu_peers
 import gpu_kernels as kernels
+import gpu_math
 import gpu_sums as sums
 import numpy as np
 from gpu_kernels import PERIOD
@@ -193,6 +194,7 @@ BESIDE_CUDA = [
         (name, functools.partial(sums.histogram, *shape), {"target": BANDWIDTH})
         for name, shape in sums.HISTOGRAMS.items()
     ),
+    *((name, functools.partial(gpu_math.workload, *rest), {}) for name, *rest in gpu_math.ROWS),
     ("replay, a launch of 1,000", functools.partial(replay, False), {"target": 2, "per": CHAIN}),
     ("replay with other bindings", functools.partial(replay, True), {"target": 2, "per": CHAIN}),
     ("upload 256 MiB from NumPy", functools.partial(transfer, True), {"nbytes": 4 * TRANSFER}),
