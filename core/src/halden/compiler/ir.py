@@ -531,7 +531,8 @@ class Kernel:
     - `body`: its statements.
     - `scratch`: every shared and local array that they use.
     - `spare_shared`: for an `over=` kernel, the bytes of shared memory that `to_grid` may give each
-      group. Zero also forbids barriers, which a device without `Feature.GROUPS` may lack.
+      group. Zero also forbids barriers, which a device without `Feature.GROUPS` may lack. It is
+      the device's limit, or zero for a bundle. A backend that knows better may replace it.
     """
 
     info: KernelInfo

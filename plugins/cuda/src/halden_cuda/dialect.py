@@ -12,7 +12,7 @@ from halden_cuda import binaries, nvrtc
 from halden_cuda.target import Target
 
 #: These limits are the same on every GPU that NVRTC compiles for.
-GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535), shared_memory=48 << 10)
+GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535))
 
 #: With this many registers a thread, every GPU keeps as many threads running as it can hold.
 _FREE_REGISTERS = 32
@@ -74,6 +74,8 @@ _HOST_CALL_DIALECT = attrs.evolve(DIALECT, reconverge="__nanosleep(2000)")
 
 def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
     dialect = _HOST_CALL_DIALECT if Feature.HOSTCALL in kernel.info.features else DIALECT
+    # Every GPU has this much, so a bundle's kernel may count on it too.
+    kernel = attrs.evolve(kernel, spare_shared=DIALECT.max_static_shared or 0)
     # NVRTC has the whole math library built in, and its errors are within halden's bounds.
     return generate(kernel, GRID, dialect, ir.LIBRARY_MATH | ir.APPROXIMATE_MATH)
 

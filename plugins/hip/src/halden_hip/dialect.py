@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import attrs
+
 from halden.backend import codegen, ir
 from halden_hip import atomics
 from halden_hip.target import wavefront_size
@@ -11,8 +13,9 @@ _GRID = codegen.GridTarget(
     max_grid=(2**31 - 1, 65535, 65535),
     max_group_size=(1024, 1024, 1024),
     max_axis_items=2**32 - 1,
-    shared_memory=64 << 10,
 )
+#: A compute unit may have only 64 KiB of shared memory, and should run three groups at once.
+_SPARE_SHARED = 21 << 10
 
 _PRELUDE = r"""
 #ifndef __shared__
@@ -84,7 +87,9 @@ def _dialect(target: str, own_memory: bool) -> codegen.Dialect:
 
 def to_grid(kernel: ir.Kernel) -> codegen.GridKernel:
     """The math library is halden's own, whose error bounds are tested."""
-    return codegen.to_grid(kernel, _GRID, ir.APPROXIMATE_MATH)
+    return codegen.to_grid(
+        attrs.evolve(kernel, spare_shared=_SPARE_SHARED), _GRID, ir.APPROXIMATE_MATH
+    )
 
 
 def emit(grid: codegen.GridKernel, target: str, own_memory: bool = False) -> str:

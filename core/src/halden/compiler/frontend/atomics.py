@@ -75,7 +75,7 @@ def _on_bits(b: Builder, op: ir.AtomicOp, place: Array, new: Number, old: Number
     """
     kind, unsigned = new.kind, fold.unsigned(place.memory.type)
     real = kind_of(kind.type.dtype, False) if kind.is_complex else kind
-    results = []
+    results: list[ir.Expr] = []
     for part, expr in enumerate(new.exprs):
         offset, term = b.bind(fold.binary("add", place.offset, part)), number(real, b.bind(expr))
         if old is None:

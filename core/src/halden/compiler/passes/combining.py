@@ -30,8 +30,9 @@ from halden.compiler.passes.shorthand import (
 from halden.compiler.passes.updates import Accumulator
 from halden.compiler.signature import Type
 
-#: For all tables of a group. More would leave a multiprocessor room for fewer groups.
-_MAX_SHARED_BYTES = 21 << 10
+#: For all tables of a group: 10,000 bins of 32 bits. An H100 then runs five groups on each
+#: multiprocessor and not eight, which costs a histogram of few bins up to a sixth of its speed.
+_MAX_SHARED_BYTES = 44 << 10
 #: An entry has up to 2**5 copies, which threads take in turn, so that neighbours seldom collide.
 #: An atomic on floats or on 64 bits in shared memory is often a loop, which a collision repeats.
 _MAX_SHIFT = 5

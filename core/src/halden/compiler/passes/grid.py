@@ -54,8 +54,6 @@ class GridTarget:
     - `item_bytes`: how much of each array one thread of an `over=` kernel handles, if its body is
       light. Elements count as at most 4 bytes, so 16 gives a thread up to 4 items of float32 or
       float64, or 16 of uint8. Zero gives it one item, and leaves its atomics as they are.
-    - `shared_memory`: the bytes of it that a group has on every device of the target, if those all
-      have barriers. It serves where no device says so through `Kernel.spare_shared`: in bundles.
     """
 
     max_grid: Triple
@@ -64,7 +62,6 @@ class GridTarget:
     max_axis_items: int | None = None
     group_items: int = 256
     item_bytes: int = 16
-    shared_memory: int = 0
 
 
 @attrs.frozen
@@ -180,8 +177,7 @@ class _Items:
         lowering = self._lowering
         ranges = dict(zip(self._ids, zip(self._first, self._last, strict=True), strict=True))
         guard, fast = lowering.hoist(self._inputs, ranges)
-        spare = self._kernel.spare_shared or self._target.shared_memory
-        combiner = Combiner(lowering, accumulators, self._threads, spare)
+        combiner = Combiner(lowering, accumulators, self._threads, self._kernel.spare_shared)
         self._inputs |= dict.fromkeys(combiner.conditions, Input("input"))
         tests = [*guard.conditions, *combiner.conditions]
         items = coarsening.items_per_thread(self._kernel, fast, self._target.item_bytes)

@@ -71,7 +71,7 @@ class Accumulator:
             better = compare("lt" if self.op == "min" else "gt", b, a)
             return ir.Select(binary("or", better, compare("ne", b, b)), b, a)
         assert self.op not in ("exchange", "cas", "load")
-        return binary(self.op, a, b)  # type: ignore[arg-type]
+        return binary(self.op, a, b)
 
     def matters(self, total: ir.Expr) -> ir.Expr:
         """Whether `total` is not the identity."""
@@ -276,7 +276,8 @@ def _apart(
             return arrays[array.address]
         return _Span(mul(at, array.type.size), mul(add(at, 1), array.type.size))
 
-    own, tests = span(memory, offset), {}
+    own = span(memory, offset)
+    tests: dict[ir.Expr, None] = {}
     for other, at in others:
         if other.address != memory.address:
             distance = cast(sub(other.address, memory.address), Type.I64)

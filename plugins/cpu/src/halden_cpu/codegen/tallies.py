@@ -74,14 +74,15 @@ class _Array:
         self.kind = accumulator.memory.type
         self.scalar = vectors.type(self.kind, 0)
         self.identity = Value(literal(accumulator.identity.value, self.kind), self.kind)
-        evaluate = Expressions(vectors, target, words.__getitem__).emit
+        evaluate = Expressions(vectors, target, words.__getitem__, lambda: None).emit
         self.allowed = evaluate(accumulator.allowed).text
         self.first, self.count = evaluate(accumulator.first), evaluate(accumulator.count).text
         self._base = self.out.value(f"inttoptr i64 {words[accumulator.memory.address].text} to ptr")
 
     def combine(self, vectors: Vectors, a: Value, b: Value) -> Value:
         x, y = ir.Var("a0", self.kind), ir.Var("b0", self.kind)
-        expressions = Expressions(vectors, self._target, lambda leaf: a if leaf == x else b)
+        values: dict[ir.Var | ir.Id, Value] = {x: a, y: b}
+        expressions = Expressions(vectors, self._target, values.__getitem__, lambda: None)
         return expressions.emit(self._accumulator.combine(x, y))
 
     def masked(self, vectors: Vectors, term: Value, mask: Mask) -> Value:

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import attrs
+
 from halden.backend import Binary, Feature, Type, UnsupportedError, codegen, ir
 from halden.backend.codegen import status, walk
 from halden_vulkan.spirv import approximate, subgroups
@@ -15,18 +17,20 @@ from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
 from halden_vulkan.spirv.memory import Memory, Place
 from halden_vulkan.target import Target
 
+#: Vulkan promises this much shared memory, so a bundle's kernel may count on it.
+_LEAST_SHARED = 16 << 10
+
 
 def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
     target = Target.parse(target_name)
     if Feature.HOSTCALL in kernel.info.features:
         raise UnsupportedError(f"{kernel.info.name} uses hal.hostcall, which Vulkan cannot do")
     grid = codegen.to_grid(
-        kernel,
+        attrs.evolve(kernel, spare_shared=kernel.spare_shared or _LEAST_SHARED),
         codegen.GridTarget(
             max_grid=(2**31 - 1 if target.grid31 else 65535, 65535, 65535),
             group_items=256 if target.group256 else 128,
             item_bytes=16 if _gains_from_coarsening(kernel, target) else 0,
-            shared_memory=16 << 10,
         ),
         ir.LIBRARY_MATH | approximate.available(target),
     )
