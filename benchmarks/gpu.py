@@ -264,7 +264,12 @@ def transfer(table, name, upload, pinned):
 def our_sum(driver, workload):
     with hal.use(twin(hal.device().info, driver)):
         queue, (operation, check) = hal.queue(), workload()
-    return Entry("halden", repeated(operation, queue.synchronize), check)
+
+    def run(count):
+        with hal.use(queue):
+            repeated(operation, queue.synchronize)(count)
+
+    return Entry("halden", run, check)
 
 
 def tensor_of(values, size):
