@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import attrs
 
@@ -90,9 +91,7 @@ def mark_updates(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[ir.Memory, Accumula
         return kernel, {}
     offsets, used = _Offsets(kernel, statements), walk.reads(kernel.body)
     accesses = [
-        each
-        for each in statements
-        if isinstance(each, _Access) and isinstance(each.memory, ir.Global)
+        cast("_Access", each) for each in statements if isinstance(walk.memory(each), ir.Global)
     ]
     arrays = dict(_arrays(kernel))
     if any(_global(each).address not in arrays for each in accesses):

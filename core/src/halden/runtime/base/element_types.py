@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 import struct
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,9 +22,8 @@ _NUMBERS = {dtype: dtype for dtype in _PACKERS}
 
 def as_dtype(dtype: Any) -> DType:
     """`np.dtype`, which knows the name "bfloat16" only once `ml_dtypes` is imported."""
-    checked: DType
     try:
-        checked = np.dtype(dtype)
+        return cast("DType", np.dtype(dtype))
     except TypeError:
         if "bfloat16" not in repr(dtype):
             raise
@@ -34,8 +33,7 @@ def as_dtype(dtype: Any) -> DType:
             raise TypeError(
                 "bfloat16 is a dtype of the package ml_dtypes; run `pip install ml_dtypes`"
             ) from None
-        checked = np.dtype(dtype)
-    return checked
+    return cast("DType", np.dtype(dtype))
 
 
 def check_dtype(dtype: Any) -> DType:
