@@ -16,6 +16,7 @@ from halden.compiler.evaluator import PreparedKernel
 from halden.compiler.signature import ArrayType, ScalarType, Type
 from halden.compiler.translation import Options
 from halden.compiler.verifier import verify
+from halden.runtime.base import reports
 
 _numbers = itertools.count()
 
@@ -60,14 +61,6 @@ def _print_result(function, count):
     return kernel
 
 
-def _shown(site, words):
-    values = []
-    for kind, word in zip(site.types, words, strict=False):
-        value = np.frombuffer(word.tobytes(), kind.type.dtype, 1)[0]
-        values.append(value.item() if kind.weak else value)
-    return "".join(p if isinstance(p, str) else repr(values[p.index]) for p in site.parts)
-
-
 @pytest.fixture(scope="session")
 def as_kernel(translate):
     """`as_kernel(function, *samples)` gives a function of arguments like those.
@@ -93,7 +86,8 @@ def as_kernel(translate):
             if block[status.CLAIM]:
                 return getattr(builtins, info.sites[block[status.SITE]].exception)
             record = output[status.OUTPUT_RECORDS :]
-            return _shown(info.sites[record[1]], record[2:])
+            site = info.sites[record[1]]
+            return reports.render(site, reports.read_values(site, record[2:66].tolist()))
 
         return call
 

@@ -99,6 +99,7 @@ def shown(define, text, names):
 @pytest.mark.parametrize("a", NEW, ids=lambda value: type(value).__name__)
 def test_mixed_arithmetic_has_numpys_types_and_text(define, agree, a):
     text = "a + b, b - a, a * b, b * a / 4, a == b, b != a, +np.where(b, a, b), np.add(a, b)"
+    text += ", +np.where(b, b, a)"
     function = shown(define, text + ", a if a == b else b, b and a", "a, b")
     for b in VALUES:
         agree(function, a, b)

@@ -42,6 +42,17 @@ class Frozen:
     def __add__(self, other):
         return self
 
+    def __bool__(self):
+        return self.v
+
+    @property
+    def first(self):
+        return self.v[0]
+
+    @functools.cached_property
+    def cached(self):
+        return self.v[0]
+
 
 @dataclasses.dataclass(frozen=True)
 class Sometimes:
@@ -101,7 +112,12 @@ CASES = [
     ("v = [p for p in x]", "v = sum(p for p in x), tuple(p for p in range(3))"),
     ("v = (p for p in x)", "v = any(p for p in x), tuple(p for p in (1, 2))"),
     ("v = sum(w := p for p in x)", "for p in x: w = p"),
-    ("v = tuple(x)", "for v in x: pass"),
+    ("v = Pair(*x)", "for v in x: pass|p, q, r = m[0]"),
+    ("v = n in range(3)", "v = any(n == item for item in x), 0 <= n < 3"),
+    ("v = None|for p in x: v = p|v + 1", "v = -1|for i in range(len(x)): v = i|x[v]"),
+    ("v = Frozen(n) is Frozen(n)", "v = Frozen(n).v == Frozen(n).v"),
+    ("v = Frozen(x).cached", "v = Frozen(x).first"),
+    ("v = not Frozen(x[0] > 0)", "v = not Frozen(bool(x[0] > 0))"),
     ("v = zip(x, x)", "for v in zip(x, x): pass"),
     ("a, *b = 1, 2, 3", "t = 1, 2, 3; a, b = t[0], t[1:]"),
     ("v = (1,) * 9999", "v = hal.local(9999, 'int8')"),

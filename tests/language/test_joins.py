@@ -63,9 +63,8 @@ JOINS = [
     "t = (0.1, v, a, 16777217)[int(v) % 4]",
     "t = (lambda: v if v > 1 else -a)()",
 ]
-USES = (
-    "t, t + v, v / t, t * 0.1, t + 1, t < v, t == a, np.float64(t), np.float16(t), np.sqrt(abs(t))"
-)
+USES = "t, t + v, v / t, t * 0.1, t + 1, t < v, t == a, np.float64(t),"
+    " np.float_power(t, v * 0 + 1), np.float16(t), np.sqrt(abs(t))"
 
 
 @pytest.mark.parametrize("join", JOINS)
@@ -94,3 +93,8 @@ def test_a_constant_that_a_loop_may_leave_alone_needs_no_float64(define, transla
             x[0] = np.sqrt(best)
     """)
     assert not translate(function, np.zeros(3, "float32")).kernel.info.features
+
+
+def test_a_range_up_to_a_huge_uint64_has_no_length(define, as_kernel):
+    kernel = as_kernel(define("def f(n): return len(range(n))"), np.uint64(0))
+    assert (kernel(np.uint64(5)), kernel(np.uint64(2**63 + 5))) == ("5", OverflowError)

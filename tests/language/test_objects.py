@@ -215,6 +215,47 @@ class Shouting(str):
     __hash__ = None
 
 
+class Private(Counter):
+    def __init__(self, __start):
+        self.__total = __start
+        super().__init__(2)
+
+    def both(self):
+        return self.__total, self.total
+
+
+class Heir(Private):
+    def __init__(self):
+        super().__init__(1)
+        self.__total = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Ratio:
+    top: int
+    bottom: int
+    scale = 1
+
+    def __post_init__(self):
+        object.__setattr__(self, "scale", 2 * self.top)
+
+    def __eq__(self, other):
+        return self.top // self.bottom == other.top // other.bottom
+
+    def __lt__(self, other):
+        return self.top // self.bottom < other.top // other.bottom
+
+    @functools.cached_property
+    def twice(self):
+        return 2 * self.top
+
+    def rows(self, x):
+        return zip(x, x[1:])  # noqa: B905, RUF007
+
+    __hash__ = None
+
+
+RATIOS = Ratio(3, 1), Ratio(4, 1)
 Plain = namedtuple("Plain", "a b")
 G, W, ORIGIN, SPAN = Vec(1, 2), Vec(10, 20), Vec(0.0, 0.0), Interval(0.0)
 BACK, SIX, LOUD = Backwards((1, 2, 3)), Modular(6), Shouting("a")
@@ -317,6 +358,20 @@ print(Mode.OFF, Mode.OFF.value, LOUD == "b")
 print(options(1, 2), options(scale=n, b=x[0]), forward(n, c=1), HALF(x[0]))
 
 print(isinstance(n, int), isinstance(x[0], (float, np.floating)), isinstance(x if n else x, tuple))
+
+print(Heir().both(), RATIOS[int(n > 0)].scale, Ratio(n, 1).twice, functools.partial(Vec, y=n)(2))
+for p, q in Ratio(1, 1).rows(x):
+  print(p, q)
+
+one, broken = Ratio(n, n), Ratio(n, n - n)
+print(one in (one, broken), (n, one) == (0, broken), (n, one) < (0, broken), any((n, Counter())))
+
+print(sum((Vec(v, n) for v in x), ORIGIN), sum((v for v in x), start=0.1), math.prod(v for v in x))
+print(max((v for v in x[:n] if v > 5), default=-0.1), sum([v * v for v in x]))
+print(Vec(*(p + q for p, q in zip(G, W))), Vec(*[n * p for p in G]))
+
+values = tuple(max(x[k % 4], 0.1 * n) for k in range(14))
+print(values, values[0].view(np.int32) if n > 0 else 0)
 """.strip().split("\n\n")
 
 
@@ -386,3 +441,20 @@ def test_a_captured_record_may_be_called_on_the_host(define):
         x = hal.array(X)
         hal.kernel(function)(x, over=1)
         assert x.numpy()[0] == 2.5
+
+
+def test_an_argument_is_not_taken_for_another_object_than_a_captured_one(define):
+    water = Counter()
+    kernel = hal.kernel(define("def f(m): print(m == WATER)", WATER=water))
+    with hal.use("mock"), pytest.raises(hal.CompileError, match="whether two records"):
+        kernel(water, over=1)
+
+
+def test_a_bound_call_reads_a_numpy_record_anew(define):
+    record = np.zeros(1, "f4, i2")[0]
+    with hal.use("mock"):
+        out = hal.zeros(1, "float32")
+        call = hal.kernel(define("def f(out, r): out[0] = r[0]")).bind(out, record, over=1)
+        record["f0"] = 5
+        call()
+        assert out.numpy()[0] == 5

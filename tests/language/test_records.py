@@ -103,6 +103,8 @@ def test_records_are_numpys(define, agree, text, layout):
             "v = a[0, ..., 0]; a[0, 0] = 5; a[1, 1] = v; v[()] -= 1\n"
             "print(np.sqrt(v), float(v), v.item())"
         ),
+        "t = a[0, ..., 0]\nprint(t.view('i4'))\nfor k in range(2): t = t + a[1, ..., k]\nprint(t)",
+        "for k in range(3): print(+(a[k, 0, ...] if k < 2 else 0.1), +(0.1, a[0, 1, ...])[k % 2])",
         "a[1, 0, ...] += 1; a[0, ...][1] = a[1, 0, ...]; v = a[0, 0]; v += 1",
         "v = hal.local((), np.int32); v[...] = 1; v -= 2; print(a[v, v], a[0, v:][0], max(v, 0))",
     ],

@@ -127,6 +127,8 @@ class Field:
     spec: str = ""
     #: The value at `index` is then its real part, and the next one its imaginary part.
     is_complex: bool = attrs.field(default=False, repr=False, metadata={ADDED: True})
+    #: If given, the field is shown only when the value at the first has the second.
+    when: tuple[int, int] | None = attrs.field(default=None, repr=False, metadata={ADDED: True})
 
 
 @attrs.frozen

@@ -75,6 +75,10 @@ def verify_info(info: KernelInfo) -> None:
     for number, site in enumerate(info.sites):
         for part in site.parts:
             _require(
+                not isinstance(part, Field) or 0 <= (part.when or (0,))[0] < len(site.types),
+                f"site {number} chooses by a value that it does not have",
+            )
+            _require(
                 not isinstance(part, Field) or 0 <= part.index < len(site.types) - part.is_complex,
                 f"site {number} formats a value that it does not have",
             )

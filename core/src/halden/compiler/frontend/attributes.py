@@ -25,6 +25,7 @@ from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
     Array,
+    Either,
     Instance,
     Method,
     Number,
@@ -54,6 +55,8 @@ def attribute(b: Builder, owner: Value, name: str) -> Value:
     if isinstance(owner, Refused):
         raise Refusal(owner.message)
     if options := options_of(owner):
+        if name in ("dtype", "view") and isinstance(owner, Either) and owner.rounded:
+            return attribute(b, owner.rounded, name)  # Python's numbers have neither.
         is_numpy = not any(option.weak for option in options)
         if name in _PARTS:
             return flow.dispatch(b, lambda x: complex_numbers.parts(x)[_PARTS.index(name)], owner)
@@ -87,7 +90,7 @@ def _of_array(b: Builder, array: Array, name: str) -> Value:
             return array
         case "copy" if array.is_void:
             return Method(array, name)
-        case "item" | "astype" if not array.shape and not array.dtype.names:
+        case "item" | "astype" | "view" if not array.shape and not array.dtype.names:
             return Method(elements.load(b, array), name)
     raise Refusal(
         f"an array has no '{name}' in a kernel",

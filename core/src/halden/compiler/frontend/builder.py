@@ -22,6 +22,7 @@ from halden.compiler.frontend.values import (
     Edge,
     Either,
     Heap,
+    Instance,
     Iterator,
     Record,
     Scalar,
@@ -98,6 +99,10 @@ class Builder:
         #: What would need a device with float64 if it stays in the kernel, and where it is.
         self.float64_requests: list[tuple[ir.Expr | ir.Statement, Position]] = []
         self.may_have_returned = False
+        #: Counts the reads of what may change: memory, and the attributes of mutable objects.
+        self.reads = 0
+        #: The attributes that each loop was last found to change, by the `id` of its names.
+        self.loop_attributes: dict[int, list[tuple[Instance, str]]] = {}
         self._definitions: dict[ir.Expr, ir.Expr] = {}
         self._incidental = False
         self._names = 0
@@ -133,6 +138,7 @@ class Builder:
 
     def emit(self, item: Item) -> None:
         self.block.items.append(item)
+        self.reads += isinstance(item, ir.Load | ir.Atomic | ir.HostCall)
         if isinstance(item, ir.Load | ir.Store | ir.Atomic):
             result: ir.Memory | ir.Var | None = item.memory
         elif isinstance(item, ir.HostCall) or (

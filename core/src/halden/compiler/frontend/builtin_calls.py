@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import operator
+import typing
 from collections.abc import Callable
 from types import UnionType
 from typing import Any
@@ -66,7 +68,7 @@ def to_int(method: str, rounding: str = "") -> Handler:
 
     def handler(b: Builder, x: Value, /) -> Value:
         if own := objects.call_special(b, x, method):
-            return own
+            return weak(conversions.integer(b, own, "int()")) if method == "__int__" else own
         return x if is_big(x) else flow.on_numbers(b, functools.partial(convert, b), x)
 
     return handler
@@ -132,10 +134,14 @@ def _quantifier(op: ir.BinaryOp) -> Handler:
     def handler(b: Builder, iterable: Value, /) -> Value:
         if is_long(iterable):
             return b.call(Static(reductions.every if op == "and" else reductions.some), [iterable])
-        result: ir.Expr = fold.const(op == "and", Type.BOOL)
-        for item in sequences.items_of(b, iterable):
-            result = b.bind(fold.binary(op, result, conversions.truth(b, item)))
-        return weak(result)
+
+        def decides(item: Value) -> ir.Expr:
+            truth = conversions.truth(b, item)
+            return fold.negation(truth) if op == "and" else truth
+
+        items = sequences.items_of(b, iterable)
+        found = flow.first_true(b, [functools.partial(decides, item) for item in items])
+        return weak(fold.negation(found) if op == "and" else found)
 
     return handler
 
@@ -151,7 +157,7 @@ def _divmod(b: Builder, x: Value, y: Value, /) -> Value:
 
 def _len(b: Builder, sized: Value, /) -> Value:
     if own := objects.call_special(b, sized, "__len__"):
-        return weak(conversions.integer(b, own, "a length"))
+        return weak(conversions.length(b, own))
     if isinstance(sized, Tuple):
         return weak(fold.index(len(sized.items)))
     if isinstance(sized, Iterator) or objects.is_object(sized):
@@ -170,7 +176,9 @@ def _range(
 ) -> Value:
     what = "an argument of range()"
     if stop is None:
-        return sequences.up_to(conversions.integer(b, first, what, saturate=True))
+        first = b.keep(objects.call_special(b, first, "__index__") or elements.operand(b, first))
+        count, length = (conversions.integer(b, first, what, saturate=s) for s in (True, False))
+        return Range(ZERO, ONE, count, length)
     ends = [conversions.integer(b, end, what, checked=True) for end in (first, stop, step) if end]
     return sequences.counting(b, ends[0], ends[1], ends[2] if step else ONE)
 
@@ -231,7 +239,12 @@ def _isinstance(b: Builder, value: Value, classes: Value, /) -> Value:
     def plain(each: Value) -> Any:
         if isinstance(each, Tuple):
             return tuple(map(plain, each.items))
-        if isinstance(each, Static) and isinstance(each.value, type | UnionType):
+        if isinstance(each, Static) and isinstance(each.value, UnionType):
+            return tuple(plain(Static(member)) for member in typing.get_args(each.value))
+        if isinstance(each, Static) and isinstance(each.value, type):
+            by_class = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+            if type(each.value).__instancecheck__ not in by_class:
+                raise Refusal(f"{each.value.__name__} decides for itself what its instances are")
             return each.value
         raise unexpected(each, "a class or a tuple of classes")
 

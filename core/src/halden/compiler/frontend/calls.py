@@ -34,6 +34,7 @@ from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
+    NONE,
     Bound,
     Closure,
     Method,
@@ -43,6 +44,7 @@ from halden.compiler.frontend.values import (
     Static,
     Tuple,
     Value,
+    is_none,
     kind_of,
 )
 
@@ -80,18 +82,24 @@ _CURES = {
     ]
     for function in functions
 }
-_FOREIGN = ("numpy", "random", "statistics", "halden.runtime", "enum", "fractions")
+_FOREIGN = (
+    "numpy",
+    "random",
+    "statistics",
+    "halden.runtime",
+    "enum",
+    "fractions",
+    "copy",
+    "dataclasses",
+)
 _NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
 _signature = functools.cache(inspect.signature)
 
 
 def call(t: Translator, node: ast.Call) -> Value:
     callee = t.value(node.func)
-    if reduction := generators.reduction(callee, node):
-        definition, iterable = reduction
-        scope = _nested_scope(definition, t.builder.scope)
-        scope.variables[generators.ITERABLE] = t.sequence(iterable)
-        return _inline(t, scope)
+    if isinstance(callee, Static) and (reduction := generators.reduction(callee, node)):
+        return _reduce(t, callee.value, *reduction)
     args: tuple[Value, ...]
     if len(node.args) == 1 and isinstance(node.args[0], ast.List) and generators.reduces(callee):
         args = (t.sequence(node.args[0]),)
@@ -105,6 +113,26 @@ def call(t: Translator, node: ast.Call) -> Value:
                 raise Refusal(f"this call got multiple values for argument '{name}'")
             keywords[name] = item
     return apply(t, callee, args, keywords, ast.unparse(node.func))
+
+
+def collect(t: Translator, node: generators.Comprehension) -> Value:
+    """Its items, as a tuple."""
+    return _reduce(t, tuple, node, None)
+
+
+def _reduce(
+    t: Translator,
+    function: Callable[..., object],
+    node: generators.Comprehension,
+    second: ast.expr | None,
+) -> Value:
+    b = t.builder
+    scope = _nested_scope(generators.rewrite(function, node), b.scope)
+    scope.variables[generators.ITERABLE] = t.sequence(node.generators[0].iter)
+    given = scope.variables[generators.GIVEN] = b.keep(t.value(second)) if second else NONE
+    if second and is_none(given):
+        raise Refusal("a kernel cannot reduce from None, nor to it")
+    return _inline(t, scope)
 
 
 def _unpacked(value: Value) -> list[tuple[str, Value]]:
@@ -140,7 +168,7 @@ def apply(
         return flow.dispatch(b, lambda x: method(b, x, *args, **keywords), callee.receiver)
     function = callee.value if isinstance(callee, Static) else None
     name = name or getattr(function, "__name__", "") or describe(callee)
-    if handler := _HANDLERS.get(id(function)) or _bfloat16_class(function):
+    if handler := _HANDLERS.get(id(function)) or _of_ml_dtypes(function):
         _check_arguments(handler, name, (b, *args), keywords)
         return handler(b, *args, **keywords)
     if isinstance(function, MethodType):
@@ -178,12 +206,13 @@ def _cure(function: object, name: str) -> str:
     )
 
 
-def _bfloat16_class(function: object) -> Handler | None:
-    if not isinstance(function, type) or np.generic not in function.__bases__:
+def _of_ml_dtypes(function: object) -> Handler | None:
+    """By name, since the package may not be installed."""
+    if not isinstance(function, type) or function.__module__.partition(".")[0] != "ml_dtypes":
         return None
-    if function.__name__ != "bfloat16":
-        return None
-    return numpy_calls.constructor(kind_of(np.dtype(function), False))
+    if function.__name__ == "bfloat16":
+        return numpy_calls.constructor(kind_of(np.dtype(function), False))
+    return numpy_calls.type_info(function) if function.__name__ == "finfo" else None
 
 
 def _is_plain_class(cls: type) -> bool:

@@ -48,10 +48,12 @@ def constant(value: object, name: str = "") -> Value:
         raw = list(tuple.__iter__(value))
         check_length(len(raw))
         items = tuple(constant(item, f"{name}[{n}]") for n, item in enumerate(raw))
+        if any(hasattr(type(value), each) for each in getattr(value, "__dict__", ())):
+            return Refused(f"'{name}' is a tuple whose own attributes hide those of its class")
         return Tuple(items, type(value))
     origin = Static(value, name)
     if is_frozen(type(value)):
-        names = tuple(each for each in declared_fields(type(value)) if hasattr(value, each))
+        names = _own_names(value)
         items = tuple(_field(getattr(value, each), f"{name}.{each}") for each in names)
         return Record(type(value), names, items, origin=origin)
     return origin
@@ -92,9 +94,21 @@ def is_frozen(cls: type) -> bool:
     return attrs.has(cls) and getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
 
 
-def declared_fields(cls: Any) -> list[str]:
+def _own_names(record: Any) -> tuple[str, ...]:
+    """Its fields, and what its constructor added, but not what it has cached since."""
+    cls: Any = type(record)
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else attrs.fields(cls)
-    return [field.name for field in fields]
+    added = [
+        name
+        for name in getattr(record, "__dict__", ())
+        if not isinstance(getattr(cls, name, None), functools.cached_property)
+    ]
+    names = dict.fromkeys([*(field.name for field in fields), *added])
+    return tuple(name for name in names if hasattr(record, name))
+
+
+def _may_change(cls: type) -> bool:
+    return not is_prelude(cls) and not cls.__flags__ & IMMUTABLE_TYPE
 
 
 class Captures:
@@ -127,9 +141,11 @@ class Captures:
 
     def class_attribute(self, classes: tuple[type, ...], name: str, watch: bool = True) -> Any:
         """What the first of `classes` to define `name` holds, as it is, or else `ABSENT`."""
+        if watch and classes and _may_change(classes[0]):
+            self.read(classes[0], "__mro__")
         for cls in classes:
             value = vars(cls).get(name, ABSENT)
-            if watch and not is_prelude(cls) and not cls.__flags__ & IMMUTABLE_TYPE:
+            if watch and _may_change(cls):
                 self._assume("absent" if value is ABSENT else "item", vars(cls), name, value, cls)
             if value is not ABSENT:
                 return value

@@ -6,6 +6,7 @@ Those have no source to inline, so each is translated from the class's fields.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
@@ -19,7 +20,16 @@ from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.captured import constant, is_frozen
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import NONE, Instance, Piece, Record, Static, Tuple, Value
+from halden.compiler.frontend.values import (
+    NONE,
+    Bound,
+    Instance,
+    Piece,
+    Record,
+    Static,
+    Tuple,
+    Value,
+)
 
 _GENERATORS = ("__create_fn__.", "namedtuple.", "_make_order.")
 _COMPARISONS: dict[str, ir.CompareOp] = {
@@ -76,20 +86,23 @@ def call_generated(
         _initialise(b, function, owner, receiver, given)
         return NONE
     if name in _COMPARISONS:
-        return _compare(b, _COMPARISONS[name], owner, receiver, args[1])
+        return _compare(b, _COMPARISONS[name], owner, receiver, *given.values())
     if name == "__repr__":
         return _show(b, owner, receiver)
     if name in ("_replace", "__replace__") and isinstance(receiver, Tuple):
-        fields = _by_field(owner, receiver)
+        fields = _by_field(owner, Tuple(sequences.items_of(b, receiver)))
         if unknown := keywords.keys() - fields.keys():
             raise Refusal(f"{describe(receiver)} has no field '{min(unknown)}'")
         return Tuple(tuple((fields | dict(keywords)).values()), receiver.cls)
     if name == "_asdict" and isinstance(receiver, Tuple):
-        return Record(dict, tuple(_by_field(owner, receiver)), receiver.items)
+        fields = _by_field(owner, Tuple(sequences.items_of(b, receiver)))
+        return Record(dict, tuple(fields), tuple(fields.values()))
     raise Refusal(f"a kernel cannot call {function.__qualname__}()")
 
 
 def _by_field(cls: Any, value: Tuple) -> dict[str, Value]:
+    if len(cls._fields) != len(value.items):
+        raise Refusal(f"{cls.__name__} has {len(cls._fields)} fields, not {len(value.items)}")
     return dict(zip(cls._fields, value.items, strict=True))
 
 
@@ -120,7 +133,7 @@ def _initialise(
         elif field.default_factory is not dataclasses.MISSING:
             value = b.call(constant(field.default_factory, field.name), [])
         elif field.default is not dataclasses.MISSING:
-            value = constant(field.default, field.name)
+            value = b.captures.default(function, field.name) or constant(field.default, field.name)
         else:
             continue
         _set_field(b, instance, field.name, value)
@@ -208,6 +221,11 @@ def _replace(b: Builder, original: Value, /, **changes: Value) -> Value:
     return instantiate(b, cls, (), values | changes)
 
 
+def _partial(b: Builder, function: Value, /, *args: Value, **keywords: Value) -> Value:
+    kept = {name: b.keep(value) for name, value in keywords.items()}
+    return Bound(function, tuple(map(b.keep, args)), kept)
+
+
 def _class(value: Value, base: type) -> type:
     if (
         isinstance(value, Static)
@@ -247,6 +265,7 @@ FUNCTIONS: dict[object, Handler] = {
     tuple.__getitem__: _of_plain_tuple(sequences.subscript),
     tuple.__iter__: _of_plain_tuple(lambda b, items: items),
     tuple.__len__: _of_plain_tuple(lambda b, items: constant(len(items.items))),
+    functools.partial: _partial,
     dataclasses.replace: _replace,
     attrs.evolve: _replace,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from types import FunctionType
 
 import numpy as np
@@ -55,17 +56,15 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
         return flow.dispatch(b, lambda x, y: _compare_numbers(b, op, x, y), left, right)
     if result := overloaded(b, f"__{op}__", f"__{REFLECTED[op]}__", left, right):
         return result
-    if op == "ne" and any(_inverts_equality(value) for value in (left, right)):
-        return weak(fold.negation(conversions.truth(b, compare(b, "eq", left, right))))
     if op not in ("eq", "ne"):
         if isinstance(left, Tuple) and isinstance(right, Tuple):
             return _order_tuples(b, op, left, right)
         raise unexpected(right if numeric[0] else left, "a number")
     if isinstance(left, Tuple) and isinstance(right, Tuple):
-        equal: ir.Expr = fold.const(len(left.items) == len(right.items), Type.BOOL)
-        for x, y in zip(left.items, right.items, strict=False):
-            same = conversions.truth(b, compare(b, "eq", x, y))
-            equal = b.bind(fold.binary("and", equal, same))
+        pairs = zip(left.items, right.items, strict=False)
+        differ = flow.first_true(b, [functools.partial(_differ, b, x, y) for x, y in pairs])
+        same_length = fold.const(len(left.items) == len(right.items), Type.BOOL)
+        equal = fold.binary("and", fold.negation(differ), same_length)
     elif isinstance(left, Static) and isinstance(right, Static):
         for value in (left, right):
             by_identity = all("__eq__" not in vars(c) for c in type(value.value).__mro__[:-1])
@@ -76,24 +75,28 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
     elif any(is_none(value) or isinstance(value, Instance) for value in (left, right)):
         equal = identical(b, left, right)
     elif any(isinstance(value, Record) and objects.is_object(value) for value in (left, right)):
-        records = isinstance(left, Record) and isinstance(right, Record) and left.cls is right.cls
-        equal = identical(b, left, right) if records else fold.FALSE
+        alike = all(map(objects.is_object, (left, right))) and (
+            objects.class_of(left) is objects.class_of(right)
+        )
+        equal = identical(b, left, right) if alike else fold.FALSE
     else:
         raise Refusal(f"a kernel cannot compare {describe(left)} with {describe(right)}")
     return weak(equal if op == "eq" else fold.negation(equal))
 
 
-def _inverts_equality(value: Value) -> bool:
-    """Whether its `!=` is that of `object`, which asks `__eq__`."""
-    return objects.is_object(value) and not issubclass(objects.class_of(value), tuple | str)
+def _differ(b: Builder, left: Value, right: Value) -> ir.Expr:
+    return fold.negation(conversions.truth(b, compare(b, "eq", left, right)))
 
 
 def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Value:
     """The first pair that differs decides, or else the lengths do."""
     result: Value = literal(fold.COMPARISONS[op](len(left.items), len(right.items)))
-    for x, y in reversed(list(zip(left.items, right.items, strict=False))):
-        same = conversions.truth(b, compare(b, "eq", x, y))
-        result = flow.pick(b, same, result, compare(b, op, x, y))
+    decided: ir.Expr = fold.FALSE
+    for x, y in zip(left.items, right.items, strict=False):
+        differ, order = functools.partial(_differ, b, x, y), functools.partial(compare, b, op, x, y)
+        before, decided = decided, flow.first_true(b, [differ], decided)
+        decides = fold.binary("and", decided, fold.negation(before))
+        result = flow.branch(b, decides, order, functools.partial(b.keep, result))
     return result
 
 
@@ -142,4 +145,9 @@ def identical(b: Builder, left: Value, right: Value) -> ir.Expr:
         is_unique = isinstance(first, Static) and (is_none(first) or first.value is NotImplemented)
         if is_unique or isinstance(first, Instance):
             return fold.const(first is second, Type.BOOL)
+    if isinstance(left, Record) or isinstance(right, Record):
+        raise Refusal(
+            "a kernel cannot tell whether two records or arguments are one object",
+            "compare their attributes, or choose by a string or an enum member",
+        )
     raise Refusal("`is` compares only None, types and functions in a kernel", "use ==")

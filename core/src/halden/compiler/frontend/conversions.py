@@ -212,9 +212,12 @@ def truth(b: Builder, value: Value) -> ir.Expr:
         return Scalar(parts[0] if len(parts) == 1 else fold.binary("or", *parts))
 
     value = elements.operand(b, value)
-    for method in ("__bool__", "__len__"):
-        if result := objects.call_special(b, value, method):
-            return truth(b, result)
+    if own := objects.call_special(b, value, "__bool__"):
+        if {option.kind for option in options_of(own)} != {kind_of(np.dtype(bool), True)}:
+            raise Refusal(f"__bool__ gives {describe(own)}", "Python wants bool(...) around it")
+        return truth(b, own)
+    if own := objects.call_special(b, value, "__len__"):
+        return fold.compare("ne", length(b, own), 0)
     match value:
         case Scalar() | Complex() | Either():
             result = flow.dispatch(b, nonzero, value)
@@ -261,6 +264,13 @@ def integer(
         return fold.cast(scalar.expr, Type.I64)
 
     return b.bind(flow.as_expr(b, index, value))
+
+
+def length(b: Builder, result: Value) -> ir.Expr:
+    """What a `__len__` method gave."""
+    count = integer(b, result, "a length", checked=True)
+    b.check(fold.compare("ge", count, 0), ValueError, "__len__() should return >= 0")
+    return count
 
 
 def constant_integer(b: Builder, value: Value, what: str) -> int:

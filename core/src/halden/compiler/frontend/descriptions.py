@@ -84,7 +84,16 @@ def unexpected(value: Value, wanted: str) -> Refusal:
         return Refusal(
             message,
             "which mutable object a variable holds cannot depend on the path taken; change its "
-            "attributes instead, or make its class a named tuple or a frozen dataclass",
+            "attributes instead, give each object a name of its own, or make the class a named "
+            "tuple or a frozen dataclass",
+        )
+    if isinstance(value, Conflict) and not all(
+        "-d array" in s for s in (value.first, value.second)
+    ):
+        return Refusal(
+            message,
+            "only numbers may depend on the path taken; keep an index or a flag instead, such as "
+            "-1 for none",
         )
     if isinstance(value, Conflict):
         return Refusal(

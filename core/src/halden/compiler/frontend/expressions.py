@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Sequence
 
 from halden.compiler import ir
@@ -19,12 +20,14 @@ from halden.compiler.frontend import (
     sequences,
 )
 from halden.compiler.frontend.captured import constant
-from halden.compiler.frontend.descriptions import unexpected
+from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal, unsupported
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
     NONE,
+    Array,
     Partial,
+    Range,
     Record,
     Scalar,
     Scope,
@@ -109,7 +112,9 @@ def items(t: Translator, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:
     found: list[Value] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            found += sequences.items_of(t.builder, t.value(node.value))
+            spread = node.value
+            lazy = calls.collect(t, spread) if isinstance(spread, ast.GeneratorExp) else None
+            found += sequences.items_of(t.builder, lazy or t.sequence(spread))
         else:
             found.append(t.value(node))
     check_length(len(found))
@@ -181,10 +186,17 @@ def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Valu
     elif isinstance(right, Record) and right.cls is dict:
         holds = fold.const(messages.constant_string(left) in right.names, Type.BOOL)
     elif isinstance(right, Tuple):
-        holds, left = fold.FALSE, b.keep(left)
-        for item in right.items:
-            equal = conversions.truth(b, comparisons.compare(b, "eq", item, left))
-            holds = b.bind(fold.binary("or", holds, equal))
+        sought = b.keep(left)
+
+        def equals(item: Value) -> ir.Expr:
+            return conversions.truth(b, comparisons.compare(b, "eq", item, sought))
+
+        holds = flow.first_true(b, [functools.partial(equals, item) for item in right.items])
+    elif isinstance(right, Array | Range):
+        raise Refusal(
+            f"`in` takes a tuple in a kernel, not {describe(right)}",
+            "write any(v == item for item in items), or low <= v < high",
+        )
     else:
         raise unexpected(right, "a tuple after `in`")
     return weak(holds if isinstance(op, ast.Is | ast.In) else fold.negation(holds))

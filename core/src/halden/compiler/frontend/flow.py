@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import attrs
@@ -40,6 +41,14 @@ def follow(b: Builder, block: Block, arm: Arm) -> Edge | None:
     return edge
 
 
+def leaves_at(b: Builder, block: Block, form: forms.Form, value: Value | None) -> forms.Leaves:
+    """The leaves of `value` at the end of `block`, where any element that they need is loaded."""
+    outer, b.block = b.block, block
+    leaves = forms.leaves(form, value, functools.partial(elements.load, b))
+    b.block = outer
+    return leaves
+
+
 def join(
     b: Builder, edges: Sequence[Edge], found: Sequence[Value | None], hint: str = ""
 ) -> Value | None:
@@ -47,7 +56,8 @@ def join(
     if all(value is found[0] for value in found):
         return found[0]
     form = forms.common([forms.form_of(value) for value in found])
-    columns = zip(*(forms.leaves(form, value) for value in found), strict=True)
+    pairs = zip(edges, found, strict=True)
+    columns = zip(*(leaves_at(b, edge.tail, form, value) for edge, value in pairs), strict=True)
     exprs = []
     for scalar_type, column in zip(forms.leaf_types(form), columns, strict=True):
         first = next(filter(None, column), None)
@@ -93,7 +103,16 @@ def pick(b: Builder, condition: ir.Expr, first: Value, second: Value) -> Value:
         return first if condition.value else second
     condition = b.bind(condition)
     form = forms.common([forms.form_of(first), forms.form_of(second)])
-    pairs = zip(forms.leaves(form, first), forms.leaves(form, second), strict=True)
+    blocks = Block(b.block), Block(b.block)
+    sides = [
+        leaves_at(b, block, form, value)
+        for block, value in zip(blocks, (first, second), strict=True)
+    ]
+    if blocks[0].items or blocks[1].items:  # An element is loaded only on its own path.
+        edges = [Edge(Block(b.block), {}, b.heap, value) for value in (first, second)]
+        b.emit(Branch(condition, edges[0].tail, edges[1].tail))
+        return join_values(b, edges)
+    pairs = zip(*sides, strict=True)
     exprs = [
         b.bind(fold.select(condition, x, y) if x and y else x or y or fold.const(0, scalar_type))
         for scalar_type, (x, y) in zip(forms.leaf_types(form), pairs, strict=True)
@@ -157,6 +176,21 @@ def _leave_if(b: Builder, condition: ir.Expr, exit: Block) -> None:
         b.emit(attrs.evolve(last, condition=fold.negation(condition)))
     else:
         b.emit(Branch(condition, exit, Block(b.block)))
+
+
+def first_true(
+    b: Builder, tests: Iterable[Callable[[], ir.Expr]], found: ir.Expr = fold.FALSE
+) -> ir.Expr:
+    """Whether any test holds, or one was already `found`. After that no test is made."""
+    for test in tests:
+
+        def untried(test: Callable[[], ir.Expr] = test) -> Value:
+            return Scalar(test())
+
+        result = branch(b, found, lambda: Scalar(fold.TRUE), untried)
+        assert isinstance(result, Scalar)
+        found = b.bind(result.expr)
+    return found
 
 
 def skip_if_returned(b: Builder) -> None:

@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 import attrs
 
-from halden.compiler import ir
+from halden.compiler import dtypes, ir
 from halden.compiler.frontend import bfloat16, fold, values
 from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.values import (
@@ -167,6 +167,8 @@ def _join(first: Form, second: Form) -> Form:
     if isinstance(first, Maybe) or isinstance(second, Maybe):
         a, b = (form.form if isinstance(form, Maybe) else form for form in (first, second))
         return Maybe(_join(a, b) if a and b else a or b)
+    if isinstance(first, Number) or isinstance(second, Number):
+        first, second = _as_number(first), _as_number(second)
     if isinstance(first, Number) and isinstance(second, Number):
         kinds = dict(first.kinds)
         for kind, fits in second.kinds:
@@ -181,6 +183,13 @@ def _join(first: Form, second: Form) -> Form:
     return Fixed(Conflict(_describe(first), _describe(second)))
 
 
+def _as_number(form: Form) -> Form:
+    """A view without axes that meets a number becomes its element."""
+    if isinstance(form, View) and not form.array.shape and dtypes.is_number(form.array.dtype):
+        return Number(((values.kind_of(form.array.dtype, False), frozenset()),))
+    return form
+
+
 def _join_items(first: Items, second: Items) -> Items | None:
     if first.names is None or second.names is None:
         alike = first.cls is second.cls
@@ -191,7 +200,7 @@ def _join_items(first: Items, second: Items) -> Items | None:
         forms = tuple(map(_join, first.forms, second.forms))
         return Items(forms, first.cls if alike else SomeTuple)
     finders = first.finders + second.finders
-    if first.cls is not second.cls or (not finders and first.names != second.names):
+    if first.cls is not second.cls or (not finders and not _same_names(first, second)):
         return None
     if finders and not (first.finders and second.finders):
         # One is an argument, and the other has just its fields.
@@ -201,6 +210,14 @@ def _join_items(first: Items, second: Items) -> Items | None:
     pairs = zip(first.names, first.forms, strict=True)
     shared = {name: _join(form, others[name]) for name, form in pairs if name in others}
     return Items(tuple(shared.values()), first.cls, tuple(shared), finders)
+
+
+def _same_names(first: Items, second: Items) -> bool:
+    """Their order shows only in `**keywords`."""
+    is_ordered = first.cls is dict
+    return first.names == second.names or (
+        not is_ordered and set(first.names or ()) == set(second.names or ())
+    )
 
 
 def _changes_tuple(cls: type) -> bool:
@@ -260,23 +277,25 @@ def leaf_types(form: Form) -> list[Type]:
             return []
 
 
-def leaves(form: Form, value: Value | None) -> Leaves:
+def leaves(form: Form, value: Value | None, load: Callable[[Array], values.Number]) -> Leaves:
     """The leaves of `value`, for a `form` that `common` made from its own."""
     match form, value:
         case Maybe(inner), _ if inner is not None:
             if value is None:
                 return [fold.FALSE, *[None] * len(leaf_types(inner))]
             if isinstance(value, Partial):
-                return [value.bound, *leaves(inner, value.value)]
-            return [fold.TRUE, *leaves(inner, value)]
+                return [value.bound, *leaves(inner, value.value, load)]
+            return [fold.TRUE, *leaves(inner, value, load)]
         case Number(), Scalar() | Complex() | Either():
             return _number_leaves(form, value)
+        case Number(), Array():
+            return _number_leaves(form, load(value))
         case Items(), Record():
             pairs = zip(form.forms, map(value.get, form.names or ()), strict=True)
-            return [leaf for inner, item in pairs for leaf in leaves(inner, item)]
+            return [leaf for inner, item in pairs for leaf in leaves(inner, item, load)]
         case Items(), Tuple():
             pairs = zip(form.forms, value.items, strict=True)
-            return [leaf for inner, item in pairs for leaf in leaves(inner, item)]
+            return [leaf for inner, item in pairs for leaf in leaves(inner, item, load)]
         case View(), Array():
             return [value.offset, *value.shape, *value.strides]
         case Counting(), Range():

@@ -1,4 +1,4 @@
-"""Generator expressions, which a kernel has only as the argument of a reduction.
+"""Generator expressions, which a kernel has only where they are at once consumed.
 
 Each is rewritten as the nested function that it stands for.
 """
@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 from halden.compiler.frontend import liveness
 from halden.compiler.frontend.diagnostics import Refusal
@@ -15,7 +17,12 @@ from halden.compiler.frontend.values import Static, Value
 
 #: What comes before the loops, inside them, and after them.
 _PATTERNS: dict[Callable[..., object], tuple[str, str, str]] = {
-    sum: ("RESULT = 0", "RESULT = RESULT + ITEM", "return RESULT"),
+    sum: ("RESULT = 0 if GIVEN is None else GIVEN", "RESULT = RESULT + ITEM", "return RESULT"),
+    math.prod: (
+        "RESULT = 1 if GIVEN is None else GIVEN",
+        "RESULT = RESULT * ITEM",
+        "return RESULT",
+    ),
     tuple: ("RESULT = ()", "RESULT = (*RESULT, ITEM)", "return RESULT"),
     any: ("", "if ITEM: return True", "return False"),
     all: ("", "if not ITEM: return False", "return True"),
@@ -24,12 +31,24 @@ _PATTERNS: dict[Callable[..., object], tuple[str, str, str]] = {
         (
             "SEEN = False",
             "NEXT = ITEM; RESULT = REDUCE(RESULT, NEXT) if SEEN else NEXT; SEEN = True",
-            "if not SEEN: raise EMPTY('the sequence is empty')\nreturn RESULT",
+            (
+                "if SEEN: return RESULT\nif GIVEN is not None: return GIVEN\n"
+                "raise EMPTY('the sequence is empty')"
+            ),
         ),
     ),
 }
 #: The parameter that holds the outermost iterable, named as Python names it.
 ITERABLE = ".0"
+#: The parameter that holds the `start` or the `default`, or else None.
+GIVEN = ".GIVEN"
+_SECOND_ARGUMENTS: dict[object, str] = {
+    sum: "start",
+    math.prod: "start",
+    min: "default",
+    max: "default",
+}
+Comprehension: TypeAlias = ast.GeneratorExp | ast.ListComp
 
 
 class UnrolledFor(ast.For):
@@ -50,18 +69,22 @@ def reduces(callee: Value) -> bool:
     return isinstance(callee, Static) and any(callee.value is function for function in _PATTERNS)
 
 
-def reduction(callee: Value, node: ast.Call) -> tuple[ast.FunctionDef, ast.expr] | None:
-    """If this call reduces a generator: a function that gives the result, and its argument."""
-    if len(node.args) != 1 or node.keywords or not isinstance(node.args[0], ast.GeneratorExp):
+def reduction(callee: Value, node: ast.Call) -> tuple[Comprehension, ast.expr | None] | None:
+    """If this call reduces a generator: that, and the call's second argument."""
+    if not (isinstance(callee, Static) and reduces(callee) and node.args):
         return None
-    for function in _PATTERNS:
-        if isinstance(callee, Static) and callee.value is function:
-            return _rewrite(function, node.args[0]), node.args[0].generators[0].iter
+    first, *others = node.args
+    named = [
+        each.value for each in node.keywords if each.arg == _SECOND_ARGUMENTS.get(callee.value, "")
+    ]
+    second = named + others * (callee.value is sum)
+    if isinstance(first, Comprehension) and len(others) + len(node.keywords) == len(second) <= 1:
+        return first, next(iter(second), None)
     return None
 
 
 @functools.lru_cache(maxsize=256)
-def _rewrite(function: Callable[..., object], node: ast.GeneratorExp) -> ast.FunctionDef:
+def rewrite(function: Callable[..., object], node: Comprehension) -> ast.FunctionDef:
     parts = liveness.own_nodes(ast.iter_child_nodes(node))
     if any(isinstance(part, ast.NamedExpr) for part in parts):
         raise Refusal("a generator expression cannot use := in a kernel", "write a `for` loop")
@@ -87,8 +110,8 @@ def _rewrite(function: Callable[..., object], node: ast.GeneratorExp) -> ast.Fun
             iterable = ast.copy_location(ast.Name(ITERABLE, ast.Load()), iterable)
         loop = UnrolledFor if function is tuple else ast.For
         body = [ast.copy_location(loop(clause.target, iterable, body, [], None), node)]
-    definition = parse("def f(iterable): pass")[0]
+    definition = parse("def f(iterable, given): pass")[0]
     assert isinstance(definition, ast.FunctionDef)
     definition.name, definition.body = "<genexpr>", before + body + after
-    definition.args.args[0].arg = ITERABLE
+    definition.args.args[0].arg, definition.args.args[1].arg = ITERABLE, GIVEN
     return definition

@@ -13,7 +13,7 @@ from halden.compiler.frontend.source import Definition
 
 Names: TypeAlias = frozenset[str]
 _NOTHING: Names = frozenset()
-_SCOPES = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp)
+_SCOPES = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.ListComp)
 
 
 @attrs.frozen

@@ -190,6 +190,9 @@ def _settle(
     scope, before, heap = b.scope, b.scope.variables, b.heap
     returns = len(scope.returns)
     entry: dict[_Key, Form] = {name: forms.form_of(before.get(name)) for name in sorted(live)}
+    # Otherwise each pass over an outer loop would take two over this one.
+    known = [key for key in b.loop_attributes.get(id(names), ()) if key in heap]
+    entry |= {key: forms.form_of(heap[key]) for key in known}
     guess = dict(entry)
     for passes in itertools.count(1):
         carried = {
@@ -214,6 +217,7 @@ def _settle(
         if settled == guess:
             break
         guess = settled
+    b.loop_attributes[id(names)] = [key for key in entry if isinstance(key, tuple)]
     for edge in (b.edge(), *edges):
         _carry(b, edge, carried)
     return block, carried, exits
@@ -224,7 +228,7 @@ def _carry(b: Builder, edge: Edge, carried: Mapping[_Key, _Carried]) -> None:
     targets = {leaf for each in carried.values() for leaf in each.leaves}
     assignments = []
     for key, each in carried.items():
-        exprs = forms.leaves(each.form, _held(edge, key))
+        exprs = flow.leaves_at(b, edge.tail, each.form, _held(edge, key))
         for target, leaf in zip(each.leaves, exprs, strict=True):
             expr = leaf or fold.const(0, target.type)
             if expr == target:

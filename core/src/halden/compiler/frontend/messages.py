@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
+import attrs
 import numpy as np
 
 from halden.compiler import ir, status
@@ -32,6 +33,7 @@ from halden.compiler.frontend.values import (
     Value,
     is_none,
     options_of,
+    tag_of,
 )
 from halden.compiler.signature import Field
 
@@ -39,6 +41,7 @@ Conversion = Literal["", "r", "s", "a"]
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"": lambda x: x, "r": repr, "s": str, "a": ascii}
 MAX_PRINTED_VALUES = 64
 _MAX_PARTS = 4096
+_MAX_SPLIT = 3
 
 
 def text(parts: Iterable[str | Piece]) -> Static | Text:
@@ -136,20 +139,32 @@ def _send(
     exception: str = "",
 ) -> None:
     pieces = [part for part in parts if isinstance(part, Piece)]
-    count = sum(max(len(each.exprs) for each in options_of(piece.value)) for piece in pieces)
-    if count > limit:
-        raise Refusal(f"this text has {count} run-time values, but the limit is {limit}")
+    # Each combination of types is a site of its own, so that is only for the first few numbers
+    # that have several. The others send every option, and the tag that chooses among them.
+    split = [piece.value for piece in pieces if isinstance(piece.value, Either)][:_MAX_SPLIT]
 
     def send(*numbers: Number) -> Value:
+        known = dict(zip(split, numbers, strict=True))
         fields: list[str | Field] = []
         sent: list[Scalar] = []
-        unsent = iter(numbers)
         for part in filter(None, parts):
-            fields.append(part if isinstance(part, str) else _field(part, next(unsent), sent))
+            if isinstance(part, str):
+                fields.append(part)
+            elif isinstance(part.value, Either) and part.value not in known:
+                sent.append(Scalar(part.value.tag))
+                tag = len(sent) - 1
+                for option in part.value.options:
+                    when = tag, int(tag_of(option.kind).value)
+                    fields.append(attrs.evolve(_field(part, option, sent), when=when))
+            else:
+                number = known[part.value] if isinstance(part.value, Either) else part.value
+                fields.append(_field(part, number, sent))
+        if len(sent) > limit:
+            raise Refusal(f"this text has {len(sent)} run-time values, but the limit is {limit}")
         b.emit(statement(b.site(fields, sent, exception), tuple(each.expr for each in sent)))
         return NONE
 
-    flow.dispatch(b, send, *(piece.value for piece in pieces))
+    flow.dispatch(b, send, *split)
 
 
 def _field(piece: Piece, number: Number, sent: list[Scalar]) -> Field:

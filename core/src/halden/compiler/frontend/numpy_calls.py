@@ -43,7 +43,7 @@ def _ufunc(ufunc: np.ufunc) -> Handler:
     def handler(b: Builder, /, *args: Value) -> Value:
         if len(args) != ufunc.nin:
             raise Refusal(f"np.{ufunc.__name__} takes {ufunc.nin} argument(s), not {len(args)}")
-        if len(args) == 2 and ufunc not in ufuncs.LOGICAL:
+        if len(args) == 2 and ufunc not in (*ufuncs.LOGICAL, np.float_power):
             args = flow.beside(*args), flow.beside(*args[::-1])
         return flow.on_any_numbers(b, functools.partial(ufuncs.apply, b, ufunc), *args)
 
@@ -72,11 +72,15 @@ def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
         return conversions.convert(b, option, kind).exprs
 
     def choose(first: Number, second: Number) -> Value:
-        kind = kind_of(ufuncs.result_type([first.kind, second.kind]), False)
+        ufuncs.result_type([first.kind, second.kind])  # It refuses types that have none in common.
+        kind = kind_of(np.where(True, first.kind.zero, second.kind.zero).dtype, False)
         pairs = zip(promote(first, kind), promote(second, kind), strict=True)
         return number(kind, *(fold.select(chosen, *pair) for pair in pairs))
 
-    return flow.on_any_numbers(b, choose, flow.beside(x, y), flow.beside(y, x))
+    # With `ml_dtypes`, the type that a Python float takes here depends on the operands' order.
+    if not any(option.kind.is_bfloat16 for option in options_of(x) + options_of(y)):
+        x, y = flow.beside(x, y), flow.beside(y, x)
+    return flow.on_any_numbers(b, choose, x, y)
 
 
 def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
@@ -113,7 +117,7 @@ def _numpy_round(b: Builder, a: Value, /) -> Value:
     return flow.on_any_numbers(b, nearest, a)
 
 
-def _type_info(function: Callable[[Any], object]) -> Handler:
+def type_info(function: Callable[[Any], object]) -> Handler:
     def handler(b: Builder, dtype: Value, /) -> Value:
         try:
             return Static(function(conversions.dtype(dtype)))
@@ -132,8 +136,8 @@ FUNCTIONS: dict[object, Handler] = {
     np.around: _numpy_round,
     np.clip: _clip,
     np.dtype: lambda b, dtype, /: Static(conversions.dtype(dtype, structured=True)),
-    np.finfo: _type_info(np.finfo),
-    np.iinfo: _type_info(np.iinfo),
+    np.finfo: type_info(np.finfo),
+    np.iinfo: type_info(np.iinfo),
     np.round: _numpy_round,
     np.where: _where,
 }

@@ -146,6 +146,7 @@ def _own(b: Builder, owner: Tuple | Record | Instance, name: str, needed: bool) 
     if isinstance(owner, Record):
         return None if owner.cls in (dict, np.void) else owner.get(name)
     _require_alive(b, owner)
+    b.reads += 1
     value = b.heap.get((owner, name))
     if not isinstance(value, Partial):
         return value
@@ -175,9 +176,15 @@ def _through(b: Builder, found: object, owner: Value, name: str) -> Value:
     if isinstance(found, property) and found.fget:
         return b.call(Static(found.fget, name), [owner])
     if isinstance(found, functools.cached_property):
+        reads = b.reads
         value = b.keep(b.call(Static(found.func, name), [owner]))
         if isinstance(owner, Instance):
             store(b, owner, name, value)
+        elif b.reads != reads:
+            raise Refusal(
+                f"{describe(owner)} cannot remember '{name}', and what that reads may change",
+                "make it a plain property, and keep its value in a variable",
+            )
         return value
     if isinstance(found, types.WrapperDescriptorType) or hasattr(found, "__wrapped__"):
         return Bound(Static(found, name), (owner,))
@@ -224,7 +231,9 @@ def store(b: Builder, owner: Instance, name: str, value: Value) -> None:
 def freeze(b: Builder, instance: Instance) -> Record:
     """An object that has been set up and will never change, as a value that paths may join."""
     found = {name: value for (owner, name), value in b.heap.items() if owner is instance}
-    b.heap = {key: value for key, value in b.heap.items() if key[0] is not instance}
+    # A function that it stores may refer to it as it was while being made.
+    if not any(isinstance(value, Bound | Closure | Instance) for value in found.values()):
+        b.heap = {key: value for key, value in b.heap.items() if key[0] is not instance}
     names = tuple(name for name in found if name != "__class__")
     if unset := [name for name in names if isinstance(found[name], Partial)]:
         raise Refusal(f"'{unset[0]}' is set on only some paths", "give it a value in __init__")

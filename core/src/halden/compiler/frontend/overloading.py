@@ -6,6 +6,7 @@ from halden.compiler import ir
 from halden.compiler.frontend import (
     conversions,
     flow,
+    fold,
     objects,
 )
 from halden.compiler.frontend.builder import Builder
@@ -18,6 +19,7 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
     options_of,
+    weak,
 )
 
 REFLECTED: dict[ir.CompareOp, ir.CompareOp] = {
@@ -46,7 +48,7 @@ def overloaded(b: Builder, forward: str, reflected: str, left: Value, right: Val
             inherited = getattr(first, reflected, None) is getattr(second, reflected, None)
             attempts = attempts if inherited and not is_comparison else attempts[::-1]
     for receiver, name, other in attempts:
-        if result := implemented(objects.call_special(b, receiver, name, other)):
+        if result := implemented(_call(b, receiver, name, other)):
             return result
         # A tuple's own comparisons take their turn. Its + and * come only after both operands'.
         tuples = isinstance(receiver, Tuple) and isinstance(other, Tuple)
@@ -55,10 +57,23 @@ def overloaded(b: Builder, forward: str, reflected: str, left: Value, right: Val
     return None
 
 
+def _call(b: Builder, receiver: Value, name: str, other: Value) -> Value | None:
+    result = objects.call_special(b, receiver, name, other)
+    if result or name != "__ne__" or not objects.is_object(receiver):
+        return result
+    # `object.__ne__` asks `__eq__`. A tuple's or a string's does not.
+    if issubclass(objects.class_of(receiver), tuple | str):
+        return None
+    equal = implemented(objects.call_special(b, receiver, "__eq__", other))
+    return equal and weak(fold.negation(conversions.truth(b, equal)))
+
+
 def _from_numpy(b: Builder, scalar: Value, other: Value) -> Value:
     """What an object's reflected operator is given by a NumPy scalar on its left."""
     cls = objects.class_of(other)
-    if getattr(cls, "__array_ufunc__", ...) is None or hasattr(cls, "__array_priority__"):
+    if getattr(cls, "__array_ufunc__", None) is not None:
+        raise Refusal(f"a kernel cannot follow the __array_ufunc__ of {describe(other)}")
+    if hasattr(cls, "__array_ufunc__") or hasattr(cls, "__array_priority__"):
         return scalar
     if objects.is_sequence(b, other):
         raise Refusal(

@@ -124,7 +124,11 @@ def view(b: Builder, array: Array, key: Value) -> Array:
                 )
             start = _wrap(indices[axis], extent)
         else:
-            span = _span(b, item, extent) if isinstance(item, Slice) else up_to(extent)
+            span = (
+                _span(b, item, extent)
+                if isinstance(item, Slice)
+                else Range(ZERO, ONE, extent, extent)
+            )
             start = span.start
             shape.append(span.count)
             strides.append(b.bind(fold.binary("mul", stride, span.step)))
@@ -153,10 +157,6 @@ def _span(b: Builder, key: Slice, extent: ir.Expr) -> Range:
     distance = fold.binary("sub", *(ends[::-1] if step > 0 else ends))
     count = b.bind(fold.binary("max", _steps(distance, fold.index(abs(step))), 0), "count")
     return Range(ends[0], fold.index(step), count, count)
-
-
-def up_to(stop: ir.Expr) -> Range:
-    return Range(ZERO, ONE, stop, stop)
 
 
 def _steps(distance: ir.Expr, stride: ir.Expr) -> ir.Expr:
@@ -228,6 +228,8 @@ def subscript(b: Builder, container: Value, key: Value) -> Value:
     if own := objects.call_special(b, container, "__getitem__", key):
         return own
     if isinstance(container, Record) and container.cls in (dict, np.void):
+        if container.cls is np.void and options_of(key):
+            return subscript(b, Tuple(container.items), key)
         name = messages.constant_string(key)
         if (item := container.get(name)) is None:
             raise Refusal(f"there is no {name!r} among {list(container.names)}")
@@ -302,7 +304,8 @@ def iterator(b: Builder, value: Value) -> Iterator:
 def constant_length(source: Iterator) -> int:
     if not isinstance(source.count, ir.Const):
         raise Refusal(
-            "the number of items here must be known when the kernel is compiled", "use a `for` loop"
+            "the number of items here must be known when the kernel is compiled",
+            "use a `for` loop, or unpack it into names, as in `x, y, z = points[i]`",
         )
     check_length(int(source.count.value))
     return int(source.count.value)

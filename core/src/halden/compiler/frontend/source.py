@@ -38,6 +38,7 @@ _CALLERS_SEARCHED = 8
 _PACKAGE = f"{PurePath(__file__).parents[2]}{os.sep}"
 _HISTORY_SEARCHED = 2000
 _MAX_STDIN = 1 << 22
+_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg", ast.FunctionDef: "name"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _snapshots: weakref.WeakKeyDictionary[FunctionType, list[_Text]] = weakref.WeakKeyDictionary()
@@ -255,13 +256,28 @@ def _fingerprint(value: object) -> object:
 def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
     """The functions of `text`, by the name and first line that their code objects have."""
     found: dict[tuple[str, int], list[Definition]] = {}
-    for node in ast.walk(_parse(text)):
+    tree = _parse(text)
+    for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
         elif isinstance(node, ast.FunctionDef):
             line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found.setdefault((node.name, line), []).append(node)
+    _mangle(tree)
     return found
+
+
+def _mangle(tree: ast.AST) -> None:
+    """Renames `__x` to `_C__x` inside each class `C`, as Python's compiler does."""
+    pending: list[tuple[ast.AST, str]] = [(tree, "")]
+    while pending:
+        node, owner = pending.pop()
+        field = _NAME_FIELDS.get(type(node))
+        name = getattr(node, field) if field and owner else ""
+        if field and name.startswith("__") and not name.endswith("__"):
+            setattr(node, field, f"_{owner}{name}")
+        owner = node.name.lstrip("_") if isinstance(node, ast.ClassDef) else owner
+        pending += [(child, owner) for child in ast.iter_child_nodes(node)]
 
 
 def _definition(text: str, code: CodeType) -> Definition | None:

@@ -23,6 +23,7 @@ from halden.compiler.frontend import (
     objects,
     operators,
     sequences,
+    values,
 )
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.descriptions import describe, unexpected
@@ -82,9 +83,11 @@ class KernelTranslator:
         return expressions.items(self, nodes)
 
     def sequence(self, node: ast.expr) -> Value:
-        if not isinstance(node, ast.List):
+        if not isinstance(node, ast.List | ast.ListComp):
             return self.value(node)
         with self.at(node):
+            if isinstance(node, ast.ListComp):
+                return calls.collect(self, node)
             return Tuple(self.items(node.elts))
 
     def body(self, function: Definition) -> None:
@@ -203,7 +206,9 @@ class KernelTranslator:
             b.may_have_returned = True
             b.emit(ir.Return())
             raise PathEnded
-        scope.returns.append(b.edge(b.keep(value, scope.name)))
+        # The caller may loop over an iterator, but cannot keep it either.
+        kept = value if isinstance(value, values.Iterator) else b.keep(value, scope.name)
+        scope.returns.append(b.edge(kept))
         b.emit(ir.Assign(scope.returned, fold.TRUE))
         if scope.loops:
             b.emit(ir.Break())

@@ -51,8 +51,10 @@ def _read_value(kind: ScalarType, word: int) -> Any:
     return value.item() if kind.weak else value
 
 
-def _render(site: Site, values: Sequence[Any]) -> str:
+def render(site: Site, values: Sequence[Any]) -> str:
     def field(part: Field) -> str:
+        if part.when and values[part.when[0]] != part.when[1]:
+            return ""
         value = values[part.index]
         if part.is_complex:
             whole = complex(value, values[part.index + 1])
@@ -77,7 +79,7 @@ def read_error(block: list[int]) -> KernelError:
     values = read_values(site, block[status.VALUES :])
     work_item = tuple(block[status.WORK_ITEM : status.WORK_ITEM + info.rank])
     lines = [
-        _render(site, values) or site.exception,
+        render(site, values) or site.exception,
         f"in kernel {info.name!r}, work item {work_item} (most recent call last):",
     ]
     for frame in site.frames:
@@ -95,7 +97,7 @@ def read_output(records: NDArray[np.uint64], dropped: int) -> tuple[str, int]:
     while position + 1 < len(words) and words[position]:
         _, site = find_site(words[position], words[position + 1])
         end = position + 2 + len(site.types)
-        pieces.append(_render(site, read_values(site, words[position + 2 : end])))
+        pieces.append(render(site, read_values(site, words[position + 2 : end])))
         position = end
     return "".join(pieces), dropped
 

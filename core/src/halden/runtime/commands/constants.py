@@ -105,6 +105,7 @@ class _Keys:
             named = value.__kwdefaults__ or {}, vars(value)
             return cls, code, self._all([*cells, *(value.__defaults__ or ())], depth, *named)
         if cls is functools.partial:
+            self.stand_ins.append(value)
             return cls, self._all([value.func, *value.args], depth, value.keywords, vars(value))
         if cls is MethodType:
             return cls, self._all([value.__func__, value.__self__], depth)

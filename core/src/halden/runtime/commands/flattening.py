@@ -274,6 +274,8 @@ class Flat:
             places = [place.inner(f"[{name!r}]") for name in label[1]]
             form = Form(place, label, compound.Fields, label[1], places)
         self.key.append((form, fields.cls))
+        if fields.cls is np.void:  # It is a view, so `bind` must read it anew.
+            self.objects[place] = value
         self.add_all(form.places, fields.items.values())
 
     def _add_foreign(self, form: Form, value: Any) -> None:
