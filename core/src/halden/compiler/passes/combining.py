@@ -214,25 +214,23 @@ class _Part:
 
         def apply(entry: ir.Expr) -> ir.Block:
             total, term = fresh(table.type, "total"), fresh(table.type, "term")
-            copy, position = fresh(Type.I64, "copy"), fresh(Type.U32, "position")
+            copy, owner = fresh(Type.I64, "copy"), fresh(Type.U32, "owner")
             # Each thread starts at another copy, and so in another bank of memory.
             fetch = ir.Load(term, table, self._cell(entry, add(entry, cast(copy, Type.U32))))
-            find: list[ir.Statement] = [ir.Assign(position, entry)]
+            find: list[ir.Statement] = [ir.Assign(owner, add(entry, 1))]
             if self._claims:
-                owner = fresh(Type.U32, "owner")
-                claimed = ir.Load(owner, self._claims, _index(entry))
-                find.append(ir.If(self._fits, (), (claimed, ir.Assign(position, sub(owner, 1)))))
+                find.append(ir.If(self._fits, (), (ir.Load(owner, self._claims, _index(entry)),)))
+            # A device may lose the sign of a zero, so the total alone does not prove a claim.
+            wanted = binary("and", compare("ne", owner, 0), accumulator.matters(total))
             return (
+                *find,
                 ir.Assign(total, accumulator.identity),
                 ir.For(
                     copy,
                     _index(binary("shl", u32(1), self._shift)),
                     (fetch, ir.Assign(total, accumulator.combine(total, term))),
                 ),
-                ir.If(
-                    accumulator.matters(total),
-                    (*find, self._apply(add(self._first, _index(position)), total)),
-                ),
+                ir.If(wanted, (self._apply(add(self._first, _index(sub(owner, 1))), total),)),
             )
 
         return (self._each(self._entries, apply),)
