@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any
 
 import attrs
 
@@ -90,9 +90,7 @@ def mark_updates(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[ir.Memory, Accumula
     if kernel.info.group_size is not None or not has_atomics or _may_wait(statements):
         return kernel, {}
     offsets, used = _Offsets(kernel, statements), walk.reads(kernel.body)
-    accesses = [
-        cast("_Access", each) for each in statements if isinstance(walk.memory(each), ir.Global)
-    ]
+    accesses: list[Any] = [each for each in statements if isinstance(walk.memory(each), ir.Global)]
     arrays = dict(_arrays(kernel))
     if any(_global(each).address not in arrays for each in accesses):
         return kernel, {}
