@@ -183,3 +183,25 @@ def test_threads_that_update_and_store_halves_of_one_word_lose_nothing():
         cells = hal.zeros(4, "uint16")
         kernel(cells, 20_000, over=6)
         assert cells.numpy().tolist() == [60_000, 60_000, 360_000 % 2**16, 20_000]
+
+
+@pytest.mark.parametrize("first", [1700000060.5, "n + 0.5"])
+def test_a_python_float_that_every_item_holds_is_not_rounded(define, first):
+    function = define(f"""
+        def f(out, x, n):
+            i = hal.global_id(0)
+            t = x[i] if x[i] > 0 else {first}
+            out[i, :3] = hal.subgroup_shuffle(t, 1), hal.subgroup_min(t), hal.group_max(t)
+            out[i, 3:] = hal.group_add(t), hal.subgroup_scan(t)
+    """)
+    x = np.array([0, 0, 0, 0, 0, 128, 0, 0], "float32")
+    with hal.use("cpu"):
+        out, _ = agrees(function, np.zeros((8, 5)), x, 1700000060, groups=2, group_size=4)
+    assert out[0].tolist() == [1700000060.5] * 3 + [6800000242, 1700000060.5]
+
+
+def test_that_costs_nothing_if_the_result_becomes_a_float32(define, translate):
+    function = define("def f(x): x[0] = hal.subgroup_add(max(x[hal.local_id(0)], 0.1))")
+    kernel = translate(function, np.zeros(4, "float32"), group_size=(4,)).kernel
+    assert sum(isinstance(each, ir.Subgroup) for each in walk.statements(kernel.body)) == 1
+    assert hal.Feature.FLOAT64 not in kernel.info.features

@@ -64,7 +64,7 @@ JOINS = [
     "t = (lambda: v if v > 1 else -a)()",
 ]
 USES = "t, t + v, v / t, t * 0.1, t + 1, t < v, t == a, np.float64(t),"
-    " np.float_power(t, v * 0 + 1), np.float16(t), np.sqrt(abs(t))"
+USES += " np.float_power(t, v * 0 + 1), np.float16(t), np.sqrt(abs(t))"
 
 
 @pytest.mark.parametrize("join", JOINS)

@@ -368,6 +368,7 @@ print(one in (one, broken), (n, one) == (0, broken), (n, one) < (0, broken), any
 
 print(sum((Vec(v, n) for v in x), ORIGIN), sum((v for v in x), start=0.1), math.prod(v for v in x))
 print(max((v for v in x[:n] if v > 5), default=-0.1), sum([v * v for v in x]))
+print(sum(reversed(x)), max(zip(x, range(9))), all(x), math.prod(x))
 print(Vec(*(p + q for p, q in zip(G, W))), Vec(*[n * p for p in G]))
 
 values = tuple(max(x[k % 4], 0.1 * n) for k in range(14))

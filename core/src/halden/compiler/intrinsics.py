@@ -205,14 +205,15 @@ def subgroup_ballot(condition: Any) -> np.uint64:
 
 
 def _reduce(name: str, value: Any, combine: np.ufunc, items: Callable[[Item], range]) -> Any:
-    """Combines the values of some `items`, in the common type of the whole group's."""
+    """Combines the values of some `items`, in their common type."""
     item = current_item(name, grouped=True)
     values, chosen = item.meet(value), items(item)
+    values = values[chosen.start : chosen.stop]
     samples = {type(each): each for each in values}.values()
     dtype = np.result_type(*samples)
     # A sum of 16-bit floats is rounded only at its end.
     wide = np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
-    terms = np.array(values[chosen.start : chosen.stop], dtype).astype(wide)
+    terms = np.array(values, dtype).astype(wide)
     # Unlike `reduce`, this starts from the first term, and so keeps a negative zero.
     result = combine.accumulate(terms, dtype=wide)[-1].astype(dtype)
     return result if any(isinstance(each, np.generic) for each in samples) else result.item()

@@ -98,6 +98,8 @@ class Builder:
         self.workspaces: dict[tuple[str, Type, tuple[int, ...]], Value] = {}
         #: What would need a device with float64 if it stays in the kernel, and where it is.
         self.float64_requests: list[tuple[ir.Expr | ir.Statement, Position]] = []
+        #: The results of the subgroup operations that go if nothing reads them.
+        self.spare_exchanges: set[ir.Var | None] = set()
         self.may_have_returned = False
         #: Counts the reads of what may change: memory, and the attributes of mutable objects.
         self.reads = 0

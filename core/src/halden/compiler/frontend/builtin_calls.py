@@ -32,7 +32,6 @@ from halden.compiler.frontend.sequences import ONE, ZERO
 from halden.compiler.frontend.values import (
     MAX_TUPLE,
     NONE,
-    Array,
     Either,
     Iterator,
     Range,
@@ -90,15 +89,9 @@ def to_float(b: Builder, x: Value, /) -> Value:
     return weak(conversions.construct(b, x, Type.F64))
 
 
-def is_long(value: Value) -> bool:
-    """Whether it is an array or a range whose items take a loop, because they cannot be listed."""
-    if isinstance(value, Array) and value.shape:
-        count = value.shape[0]
-    elif isinstance(value, Range):
-        count = value.count
-    else:
-        return False
-    return not isinstance(count, ir.Const) or count.value > MAX_TUPLE
+def is_long(source: Iterator) -> bool:
+    """Whether its items take a loop, because they cannot be listed."""
+    return not isinstance(source.count, ir.Const) or source.count.value > MAX_TUPLE
 
 
 def _extreme(op: ir.BinaryOp) -> Handler:
@@ -111,7 +104,7 @@ def _extreme(op: ir.BinaryOp) -> Handler:
         return flow.pick(b, conversions.truth(b, wins), other, best)
 
     def handler(b: Builder, first: Value, /, *others: Value) -> Value:
-        if not others and is_long(first):
+        if not others and is_long(first := sequences.iterator(b, first)):
             return b.call(Static(reductions.least if op == "min" else reductions.greatest), [first])
         values = (first, *others) if others else sequences.items_of(b, first)
         if not values:
@@ -123,7 +116,7 @@ def _extreme(op: ir.BinaryOp) -> Handler:
 
 
 def _sum(b: Builder, iterable: Value, /, start: Value = _PYTHON_ZERO) -> Value:
-    if is_long(iterable):
+    if is_long(iterable := sequences.iterator(b, iterable)):
         return b.call(Static(reductions.total), [iterable, start])
     for item in sequences.items_of(b, iterable):
         start = b.keep(operators.binary(b, np.add, start, item))
@@ -132,7 +125,7 @@ def _sum(b: Builder, iterable: Value, /, start: Value = _PYTHON_ZERO) -> Value:
 
 def _quantifier(op: ir.BinaryOp) -> Handler:
     def handler(b: Builder, iterable: Value, /) -> Value:
-        if is_long(iterable):
+        if is_long(iterable := sequences.iterator(b, iterable)):
             return b.call(Static(reductions.every if op == "and" else reductions.some), [iterable])
 
         def decides(item: Value) -> ir.Expr:

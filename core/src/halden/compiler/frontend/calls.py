@@ -37,6 +37,7 @@ from halden.compiler.frontend.values import (
     NONE,
     Bound,
     Closure,
+    Iterator,
     Method,
     Record,
     Refused,
@@ -305,7 +306,11 @@ def enter(
             if (found := default(parameter.arg)) is None:
                 raise Refusal(f"{scope.name}() is missing its argument '{parameter.arg}'")
             given[parameter.arg] = found
-    scope.variables = {name: b.keep(value, name) for name, value in given.items()}
+    # The prelude consumes an iterator just once.
+    scope.variables = {
+        name: value if scope.in_prelude and isinstance(value, Iterator) else b.keep(value, name)
+        for name, value in given.items()
+    }
 
 
 def _inline(t: Translator, scope: Scope) -> Value:

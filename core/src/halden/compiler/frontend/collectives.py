@@ -8,17 +8,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
-from halden.compiler import intrinsics, ir
+from halden.compiler import intrinsics, ir, walk
 from halden.compiler.frontend import conversions, elements, flow, fold, ufuncs
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.device_calls import group_size
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
+    Either,
+    Number,
     Scalar,
     Static,
     Tuple,
@@ -27,6 +29,7 @@ from halden.compiler.frontend.values import (
     literal,
     number,
     options_of,
+    tag_of,
     weak,
 )
 from halden.compiler.prelude import groups
@@ -34,6 +37,8 @@ from halden.compiler.signature import Type
 from halden.records import Feature
 
 _COMBINE = {"add": groups.add, "min": groups.least, "max": groups.greatest}
+#: Emits the operation for one real number.
+_Exchange: TypeAlias = Callable[[Scalar], ir.Expr]
 
 
 def _subgroup_id(kind: ir.IdKind, name: str) -> Handler:
@@ -44,12 +49,36 @@ def _subgroup_id(kind: ir.IdKind, name: str) -> Handler:
     return handler
 
 
-def _by_parts(
-    b: Builder, name: str, op: ir.SubgroupOp, value: Value, exchange: Callable[[Scalar], ir.Expr]
-) -> Value:
-    """Applies `exchange` to a number, or to each part of a complex one, in 32 or 64 bits."""
+def _exchange(b: Builder, name: str, op: ir.SubgroupOp, value: Value, exchange: _Exchange) -> Value:
     group_size(b, name)
     value = elements.operand(b, value)
+    result = _by_parts(b, name, op, value, exchange)
+    if not isinstance(value, Either) or not (host := value.rounded):
+        return result
+    python = tuple(option for option in value.options if option.weak)
+    is_wide = host.kind.type is Type.F64
+    is_exact = all(host.kind.type in getattr(each, "fits", ()) for each in python)
+    if is_wide or (is_exact and not host.kind.is_bfloat16):
+        return result
+    # Where every item holds a Python number, the result is one too, and must not be rounded.
+    known = len(b.meetings)
+    unrounded = python[0] if len(python) == 1 else Either(value.tag, python)
+    is_constant = all(isinstance(expr, ir.Const) for each in python for expr in each.exprs)
+    if op == "add" or not is_constant or isinstance(unrounded, Either):
+        unrounded = _by_parts(b, name, op, unrounded, exchange)
+    holds_numpy = fold.cast(fold.compare("eq", value.tag, tag_of(host.kind)), Type.I32)
+    votes = exchange(Scalar(b.bind(fold.binary("mul", holds_numpy, -1 if op == "min" else 1))))
+    for key, (statement, _, _) in list(itertools.islice(b.meetings.items(), known, None)):
+        b.meetings[key] = statement, name, b.position
+        b.spare_exchanges.add(walk.target(statement))
+    tag = fold.select(fold.compare("ne", votes, 0), tag_of(result.kind), tag_of(unrounded.kind))
+    return Either(b.bind(tag), (unrounded, result))
+
+
+def _by_parts(
+    b: Builder, name: str, op: ir.SubgroupOp, value: Value, exchange: _Exchange
+) -> Number:
+    """Applies `exchange` to a number, or to each part of a complex one, in 32 or 64 bits."""
     if not (options := options_of(value)):
         raise unexpected(value, "a number")
     # Items may hold different types, and the exchange needs one.
@@ -151,27 +180,27 @@ class _Group:
 
 def _group_reduction(op: ir.SubgroupOp) -> Handler:
     name = f"group_{op}"
-    return lambda b, /, value: _by_parts(b, name, op, value, lambda x: _Group(b, op, x).reduce())
+    return lambda b, /, value: _exchange(b, name, op, value, lambda x: _Group(b, op, x).reduce())
 
 
 def _group_scan(b: Builder, /, value: Value) -> Value:
-    return _by_parts(b, "group_scan", "add", value, lambda part: _Group(b, "add", part).scan())
+    return _exchange(b, "group_scan", "add", value, lambda part: _Group(b, "add", part).scan())
 
 
 def _subgroup_reduction(op: ir.SubgroupOp) -> Handler:
     name = f"subgroup_{op}"
-    return lambda b, /, value: _by_parts(b, name, op, value, lambda x: _in_subgroup(b, op, x))
+    return lambda b, /, value: _exchange(b, name, op, value, lambda x: _in_subgroup(b, op, x))
 
 
 def _subgroup_scan(b: Builder, /, value: Value) -> Value:
-    return _by_parts(b, "subgroup_scan", "add", value, lambda part: _scan_lanes(b, part).expr)
+    return _exchange(b, "subgroup_scan", "add", value, lambda part: _scan_lanes(b, part).expr)
 
 
 def _shuffle(b: Builder, /, value: Value, lane: Value) -> Value:
     def shuffle(part: Scalar) -> ir.Expr:
         return _in_subgroup(b, "shuffle", part, conversions.integer(b, lane, "a lane"))
 
-    return _by_parts(b, "subgroup_shuffle", "shuffle", value, shuffle)
+    return _exchange(b, "subgroup_shuffle", "shuffle", value, shuffle)
 
 
 def _ballot(b: Builder, /, condition: Value) -> Value:

@@ -24,7 +24,7 @@ def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
     """`info` has the parameters' names and types, and gains all that depends on the body."""
     body = _freeze(b.root)
     sites: dict[int, int] = {}
-    body = _prune(body, _needed(body), sites)
+    body = _prune(b, body, _needed(b, body), sites)
     body = _structure_continues(b, body)
     statements = list(walk.statements(body))
     memories = dict.fromkeys(map(walk.memory, statements))
@@ -61,15 +61,16 @@ def _freeze(block: Block) -> ir.Block:
     return tuple(statements)
 
 
-def _result(statement: ir.Statement) -> object:
+def _result(b: Builder, statement: ir.Statement) -> object:
     """What the statement is kept for, or None if it is kept in any case, as a loop is."""
     if isinstance(statement, ir.If):
         return id(statement)
     removable = statement.effects.removable and not walk.blocks(statement)
-    return walk.target(statement) if removable else None
+    target = walk.target(statement)
+    return target if removable or target in b.spare_exchanges else None
 
 
-def _needed(body: ir.Block) -> set[object]:
+def _needed(b: Builder, body: ir.Block) -> set[object]:
     """The variables that some effect depends on, and the `id` of each `If` that must stay."""
     needs: dict[object, list[object]] = {}
     pending: list[object] = []
@@ -77,7 +78,7 @@ def _needed(body: ir.Block) -> set[object]:
     def visit(block: ir.Block, guard: list[object]) -> None:
         for statement in block:
             uses = [*walk.leaves(*walk.expressions(statement)), *guard]
-            if (result := _result(statement)) is None:
+            if (result := _result(b, statement)) is None:
                 pending.extend(uses)
             else:
                 needs.setdefault(result, []).extend(uses)
@@ -93,16 +94,16 @@ def _needed(body: ir.Block) -> set[object]:
     return needed
 
 
-def _prune(block: ir.Block, needed: set[object], sites: dict[int, int]) -> ir.Block:
+def _prune(b: Builder, block: ir.Block, needed: set[object], sites: dict[int, int]) -> ir.Block:
     """Also numbers the sites that are left, in order."""
     kept: list[ir.Statement] = []
     for statement in block:
-        if (result := _result(statement)) is not None and result not in needed:
+        if (result := _result(b, statement)) is not None and result not in needed:
             continue
         if statement.effects.reports:
             report = cast("ir.Check", statement)
             statement = attrs.evolve(report, site=sites.setdefault(report.site, len(sites)))
-        statement = walk.map_blocks(statement, lambda inner: _prune(inner, needed, sites))
+        statement = walk.map_blocks(statement, lambda inner: _prune(b, inner, needed, sites))
         if isinstance(statement, ir.If) and not statement.then:
             statement = ir.If(fold.negation(statement.condition), statement.otherwise)
         kept.append(statement)

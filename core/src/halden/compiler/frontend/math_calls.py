@@ -72,7 +72,7 @@ def _hypot(b: Builder, x: Value, y: Value, /, *others: Value) -> Value:
 
 def _prod(b: Builder, iterable: Value, /) -> Value:
     result: Value = weak(ONE)
-    if is_long(iterable):
+    if is_long(iterable := sequences.iterator(b, iterable)):
         return b.call(Static(reductions.product), [iterable])
     for item in sequences.items_of(b, iterable):
         result = b.keep(operators.binary(b, np.multiply, result, item))

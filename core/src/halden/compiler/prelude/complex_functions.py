@@ -11,7 +11,7 @@ import numpy as np
 
 from halden.compiler.prelude.complex_arithmetic import Parts, Real, divide, multiply
 
-#: Below this a whole power is a product, in NumPy and in Python.
+#: Up to this a whole power is a product, as in Python.
 _MAX_PRODUCT = 100
 _LN2 = math.log(2)
 
@@ -114,7 +114,7 @@ def power(x: Real, y: Real, u: Real, v: Real) -> Parts:
         return 1.0, 0.0
     if x == 0 and y == 0:
         return _zero(x) if u > 0 else (math.nan, math.nan)
-    if v == 0 and u == np.floor(u) and abs(u) < _MAX_PRODUCT:
+    if v == 0 and u == np.floor(u) and abs(u) <= _MAX_PRODUCT:
         return _whole_power(x, y, np.int32(u))
     return exp(*multiply(u, v, *log(x, y)))
 

@@ -1,4 +1,4 @@
-"""The built-in reductions, over an array or a range whose length is known only at run time."""
+"""The built-in reductions, over items whose number is known only at run time."""
 
 from typing import Any
 
