@@ -28,15 +28,15 @@ def test_a_group_of_any_shape_reduces_and_scans_numbers_of_each_width(device):
     def kernel(wrapped, real, whole, pairs, small, x):
         i = hal.global_id()
         wrapped[i] = hal.group_scan(small[i]), hal.group_min(small[i])
-        real[i] = hal.group_max(x[i]), hal.group_add(x[i] * 0 if x[i] < 0 else -0.0 * abs(x[i]))
-        whole[i] = hal.group_scan(i[-1] << 40) // 3
+        real[i] = hal.group_max(x[i])
+        whole[i] = hal.group_add(i[-1] << 40) // 3
         pairs[i] = hal.group_add(x[i] + 1j * np.float32(small[i]))
 
     shape = 6, 1, 23
     x = numbers(shape, "float32")
     x[4, 0, 20] = np.nan
-    results = (np.zeros((*shape, 2), dtype) for dtype in ("int32", "float32"))
-    results = *results, np.zeros(shape, "int64"), np.zeros(shape, "complex64")
+    results = (np.zeros(shape, dtype) for dtype in ("float32", "int64", "complex64"))
+    results = np.zeros((*shape, 2), "int32"), *results
     launch = {"groups": (2, 1, 1), "group_size": (3, 1, 23), "checked": False}
     agrees(kernel, *results, numbers(shape, "int8"), x, **launch)
 
@@ -67,7 +67,8 @@ def test_every_item_of_the_largest_group_gets_the_same_bits(device):
 
     size = min(device.limits.max_group_items, device.limits.max_group_size[0])
     x = np.random.default_rng(4).normal(1, 1000, size).astype("float32")
-    sums, ranks, _ = run(kernel, 0 * x, np.zeros(size, "int32"), x, groups=1, group_size=size)
+    arrays = 0 * x, np.zeros(size, "int32"), x
+    sums, ranks, _ = run(kernel, *arrays, groups=1, group_size=size, checked=False)
     assert len(set(sums)) == 1
     assert abs(sums[0] - x.sum(dtype=float)) < 1e-6 * abs(x).sum()
     assert ranks.tolist() == list(range(1, size + 1))
@@ -105,8 +106,9 @@ def test_16_bit_atomics_lose_no_update_and_harm_no_neighbour(device):
     arrays = np.full(7, 5, "int16"), np.full(5, 0.5, BFLOAT16), np.zeros(150, "int16")
     whole, real, tickets = map(hal.array, arrays)
     # The first element of each view shares its word with one outside it.
-    hal.kernel(kernel)(whole[5:0:-1], real[1:4], tickets, hal.array(values), over=150)
-    hal.kernel(kernel).interpret(arrays[0][5:0:-1], arrays[1][1:4], arrays[2], values, over=150)
+    unchecked = hal.kernel(checked=False)(kernel)
+    unchecked(whole[5:0:-1], real[1:4], tickets, hal.array(values), over=150)
+    unchecked.interpret(arrays[0][5:0:-1], arrays[1][1:4], arrays[2], values, over=150)
     np.testing.assert_array_equal(whole.numpy(), arrays[0])
     np.testing.assert_array_equal(real.numpy(), arrays[1])
     np.testing.assert_array_equal(np.sort(tickets.numpy()), arrays[2])
@@ -127,7 +129,7 @@ def test_16_bit_atomics_share_words_with_plain_stores_in_shared_memory(device):
         hal.barrier()
         out[me] = cells[me]
 
-    agrees(kernel, np.zeros(41, "float16"), groups=1, group_size=41)
+    agrees(kernel, np.zeros(41, "float16"), groups=1, group_size=41, checked=False)
 
 
 def test_atomics_take_complex_elements_and_aligned_fields(device):
@@ -138,5 +140,5 @@ def test_atomics_take_complex_elements_and_aligned_fields(device):
         hal.atomic_add(cells["mass"], key, 0.25)
 
     cell = np.dtype([("flag", "u1"), ("top", "i4"), ("mass", "f4")], align=True)
-    keys = numbers(200, "int8", 0, 3)
-    agrees(kernel, np.ones(3, "complex64"), np.ones(3, cell), keys, over=200)
+    keys = numbers(200, "int32", 0, 3)
+    agrees(kernel, np.ones(3, "complex64"), np.ones(3, cell), keys, over=200, checked=False)

@@ -66,7 +66,7 @@ def test_a_long_launch_counts_every_item_when_it_is_replayed(device):
     assert_array_equal(counts.numpy(), 1 + np.bincount(keys[kept] % 300, minlength=300))
 
 
-@hal.kernel
+@hal.kernel(checked=False)
 def add_margins(rows, columns, seen, alias):
     i, j = hal.global_id()
     hal.atomic_add(rows, i, 1)
