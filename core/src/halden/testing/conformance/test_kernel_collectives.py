@@ -135,7 +135,7 @@ def test_16_bit_atomics_share_words_with_plain_stores_in_shared_memory(device):
 def test_atomics_take_complex_elements_and_aligned_fields(device):
     def kernel(pairs, cells, keys):
         key = keys[hal.global_id(0)]
-        hal.atomic_add(pairs, key, key + 2j)
+        hal.atomic_add(pairs, key, np.float32(key) + 2j)
         hal.atomic_max(cells["top"], key, hal.global_id(0))
         hal.atomic_add(cells["mass"], key, 0.25)
 
