@@ -484,7 +484,7 @@ def our_plain_call():
 
 def beside_flat_call(name, workload):
     def flat():
-        return on(hal.device(), flat_call, "the same call written flat")
+        return on(hal.device(), flat_call, "the flat call")
 
     return Row(name, workload, flat, 1.3, vulkan=False)
 

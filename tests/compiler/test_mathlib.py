@@ -153,7 +153,8 @@ def truth(name, args):
 def documented_bounds():
     """For each function, the four numbers in its row of the manual's table."""
     rows = {}
-    for line in (ROOT / "docs/math.md").read_text(encoding="utf-8").splitlines():
+    page = (ROOT / "docs/math.md").read_text(encoding="utf-8")
+    for line in page.partition("## Fast math")[0].splitlines():
         cells = [cell.strip() for cell in line.strip("|").split("|")]
         if line.startswith("| `") and len(cells) == 5:
             for name in cells[0].replace("`", "").split(", "):

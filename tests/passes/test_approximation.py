@@ -118,3 +118,12 @@ def test_the_option_changes_the_caches_key_and_is_serialised():
     assert exact.body == fast.body
     assert printer.digest(exact) != printer.digest(fast)
     assert codegen.kernel_from_bytes(codegen.kernel_to_bytes(fast)).info.fast_math
+
+
+def test_a_quotient_of_float64_is_exact_even_on_its_way_to_float32():
+    @hal.kernel(fast_math=True)
+    def divide(x):
+        x[0] = np.float64(x[0]) / np.float64(x[1])
+
+    with hal.use("mock"):
+        assert "cast<float64>" in divide.ir(np.ones(2, "float32"), over=1)

@@ -169,3 +169,28 @@ def test_the_name_bfloat16_loads_its_package_or_says_how_to_get_it(run_child):
     """
     refusal, values = run_child(source).stdout.splitlines()
     assert ("pip install ml_dtypes" in refusal, values) == (True, "[1.0]")
+
+
+def test_renaming_the_fields_of_a_download_changes_no_array():
+    with hal.use("mock"):
+        array = hal.array(np.array([(1, (2, 3))], [("a", "i4"), ("b", "i4, i4")]))
+        array.numpy().dtype.names = array.dtype.names = "b", "a"
+        array.numpy().dtype["b"].names = "f1", "f0"
+        assert (array["a"].numpy()[0], array["b"]["f0"].numpy()[0]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "error"),
+    [
+        ("i4, f4", [(1.5, 2)], TypeError),
+        ("i4, f4", 1.5, TypeError),
+        ("i4, f4", ("1", "2"), TypeError),
+        ("i4, f4", (1, None), TypeError),
+        ("i1, f4", (300, 2), OverflowError),
+        ("M8[ns]", ["3020-01-01"], OverflowError),
+        ("M8[ns]", np.array(["3020-01-01"], "M8[D]"), OverflowError),
+    ],
+)
+def test_an_upload_loses_nothing_on_its_way_into_records_or_times(dtype, values, error):
+    with hal.use("mock"), pytest.raises(error):
+        hal.zeros(1, dtype).copy_from(values)

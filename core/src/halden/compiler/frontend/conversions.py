@@ -110,6 +110,9 @@ def _narrow(b: Builder, expr: ir.Expr, weak: bool) -> ir.Expr:
         return fold.cast(source.value, Type.F32)
     if isinstance(source, ir.Unary):
         return fold.unary(source.op, _narrow(b, source.value, weak))
+    # Under fast_math the float32 operation may be approximate, and an np.float64's never is.
+    if b.options.fast_math and not weak:
+        return fold.cast(expr, Type.F32)
     if isinstance(source, ir.Binary):
         left, right = as_float32(b, source.left), as_float32(b, source.right)
         if left and right:

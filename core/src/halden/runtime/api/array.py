@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from halden.records import MemoryKind
 from halden.runtime.base import interrupts
+from halden.runtime.base.element_types import unshared
 from halden.runtime.base.layout import Layout, check_view_dtype, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.process import locked
@@ -65,8 +66,10 @@ class _Shared(Memory):
         if out is not None:
             _check_destination(out, self._view.layout)
         values = transfer.read(self._view, FOREVER if timeout is None else Deadline(timeout), out)
-        if out is None or values is out:
-            return values
+        if out is None:
+            return values if values.dtype.names is None else values.view(unshared(values.dtype))
+        if values is out:
+            return out
         np.copyto(out, values)
         return out
 
@@ -240,7 +243,7 @@ class Array(_Shared):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._view.layout.dtype
+        return unshared(self._view.layout.dtype)
 
     @property
     def ndim(self) -> int:

@@ -61,6 +61,20 @@ def check_dtype(dtype: Any) -> DType:
     )
 
 
+def unshared(dtype: DType) -> DType:
+    """One to give to the user, who may rename a structured dtype's fields in place."""
+    return dtype if dtype.names is None else dtype.newbyteorder("=")
+
+
+def with_object_fields(dtype: DType) -> DType:
+    """A structured dtype into which NumPy puts Python's values without converting them."""
+    if dtype.names is None:
+        return np.dtype(object)
+    return np.dtype(
+        [(name, with_object_fields(each.base), each.shape) for name, each, _ in fields(dtype)]
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def field_runs(dtype: DType) -> tuple[tuple[int, int], ...]:
     """The start and end of each run of bytes in an element that is not padding."""

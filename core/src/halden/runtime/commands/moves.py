@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from halden.backend import MAX_UPDATE, Copy, Fill, Update
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.base.element_types import scalar_bytes
+from halden.runtime.base.element_types import scalar_bytes, with_object_fields
 from halden.runtime.base.layout import Layout, dense, strided
 from halden.runtime.commands import importing, strided_moves
 from halden.runtime.memory.elements import Memory, RawMemory, speaks_dlpack, view_of
@@ -122,10 +122,11 @@ def host_values(dst: Any, data: Any) -> NDArray[Any]:
         if raw.size != layout.nbytes:
             raise ValueError(f"dst has {layout.nbytes} bytes but the data has {raw.size}")
         return raw.view(layout.dtype).reshape(layout.shape)
-    # Only the dtype tells NumPy that a tuple is a record, or that a string is a date.
-    typed = isinstance(data, (np.ndarray, np.generic))
-    hint = None if typed or not (layout.dtype.names or layout.dtype.kind in "mM") else layout.dtype
-    values = _convert(to_numpy(data, hint), layout.dtype)
+    # Only a dtype tells NumPy that a tuple is a record.
+    tuples = layout.dtype.names and not isinstance(data, (np.ndarray, np.generic))
+    values = _convert(
+        to_numpy(data, with_object_fields(layout.dtype) if tuples else None), layout.dtype
+    )
     if values.shape == layout.shape:
         return values
     try:
@@ -163,6 +164,12 @@ def _convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         return values
     if dtype.names is not None and len(values.dtype.names or dtype.names) == len(dtype.names):
         return _convert_fields(values, dtype)
+    if values.dtype == object:
+        values = np.array(values.tolist(), dtype if dtype.kind == "S" else None).reshape(
+            values.shape
+        )
+    if dtype.kind in "mM":
+        return _convert_times(values, dtype)
     integers = values.dtype.kind in "iu" and dtype.kind in "iu"
     if values.size and not (integers or np.can_cast(values.dtype, dtype, "same_kind")):
         raise TypeError(f"dst is {dtype} but the data is {values.dtype}; convert it with astype")
@@ -172,6 +179,22 @@ def _convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
             if not limits.min <= extreme <= limits.max:
                 raise OverflowError(f"the data holds {extreme}, which is out of range for {dtype}")
     return values.astype(dtype)
+
+
+def _convert_times(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An integer counts the dtype's units. Times may be rounded, but must be in range."""
+    if values.dtype.kind in "iu" or not values.size:
+        return _convert(values, np.dtype("int64")).astype(dtype)
+    if values.dtype.kind in "UO":
+        values = values.astype(f"{dtype.kind}8")
+    if values.dtype.kind != dtype.kind:
+        raise TypeError(f"dst is {dtype} but the data is {values.dtype}; convert it with astype")
+    result = values.astype(dtype, casting="same_kind")
+    if np.can_cast(values.dtype, dtype, "safe"):
+        wrapped = values[(result.astype(values.dtype) != values) & ~np.isnat(values)]
+        if wrapped.size:
+            raise OverflowError(f"the data holds {wrapped[0]}, which is out of range for {dtype}")
+    return result
 
 
 def _convert_fields(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -26,6 +26,14 @@ def numbered(dtype, count=7, seed=0):
     return (noise(count * dtype.itemsize, seed) % 64).view(dtype)
 
 
+def assign_fields(target, values):
+    """NumPy's own assignment of whole records may copy their padding."""
+    for name in target.dtype.names or ():
+        assign_fields(target[name], values[name])
+    if not target.dtype.names:
+        target[...] = values
+
+
 @each_record
 @pytest.mark.parametrize("verb", ["upload", "copy", "fill"])
 def test_a_write_to_fields_spares_the_other_fields_and_the_padding(device, dtype, verb):
@@ -37,7 +45,7 @@ def test_a_write_to_fields_spares_the_other_fields_and_the_padding(device, dtype
             hal.queue().fill(view(array), values)
         else:
             view(array).copy_from(values if verb == "upload" else view(hal.array(source)))
-        view(expected)[...] = values
+        assign_fields(view(expected), values)
         assert array.view("u1").numpy().tobytes() == expected.tobytes(), name
         np.testing.assert_array_equal(view(array).numpy(), view(expected), strict=True)
         np.testing.assert_array_equal(hal.array(view(array)).numpy(), view(expected))

@@ -142,3 +142,17 @@ def test_atomics_take_complex_elements_and_aligned_fields(device):
     cell = np.dtype([("flag", "u1"), ("top", "i4"), ("mass", "f4")], align=True)
     keys = numbers(200, "int32", 0, 3)
     agrees(kernel, np.ones(3, "complex64"), np.ones(3, cell), keys, over=200, checked=False)
+
+
+@pytest.mark.needs(hal.Feature.GROUPS)
+def test_a_partial_subgroup_leaves_a_loop_with_the_others(device):
+    def kernel(out, x):
+        me = value = hal.local_id(0)
+        while hal.group_min(value) < 5:
+            value += x[me]
+        out[me] = value
+
+    out, x = np.zeros(15, "int32"), np.ones(15, "int32")
+    assert agrees(kernel, out, x, groups=1, group_size=15)[0].tolist() == list(range(5, 20))
+    with pytest.raises(IndexError, match="index 14 is out of bounds"):
+        agrees(kernel, out, x[:14], groups=1, group_size=15)

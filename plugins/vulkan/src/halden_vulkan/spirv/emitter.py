@@ -109,6 +109,8 @@ class _Emitter:
 
         body = builder.module.new_id()
         with builder.procedure(body):
+            if walk.contains(kernel.body, ir.Barrier):
+                self._stop_padding_lanes()
             self._start()
             self._block(kernel.body)
         with builder.procedure(builder.module.entry):
@@ -174,6 +176,18 @@ class _Emitter:
         if math.prod(self._group_size[place.axis + 1 :]) > 1:
             index %= self._group_size[place.axis]
         return index
+
+    def _stop_padding_lanes(self) -> None:
+        """lavapipe runs a group's last, partial subgroup with all its lanes.
+
+        The extra ones load zeros, so they may stay in a loop that the others have left. Their
+        subgroup then waits at a barrier that no other reaches, and is never resumed.
+        """
+        builder = self.builder
+        with builder.when(builder.specialization(LOOP_LIMIT).ne(0)):
+            items = unknown_zero(builder) + math.prod(self._group_size)
+            with builder.when(builder.built_in("LocalInvocationId", 0) >= items):
+                builder.finish()
 
     def _report_cut_loops(self) -> None:
         """Turns a driver's silent limit on loops into an error.
