@@ -194,3 +194,18 @@ def test_renaming_the_fields_of_a_download_changes_no_array():
 def test_an_upload_loses_nothing_on_its_way_into_records_or_times(dtype, values, error):
     with hal.use("mock"), pytest.raises(error):
         hal.zeros(1, dtype).copy_from(values)
+
+
+@pytest.mark.parametrize("launch", ["__call__", "interpret"])
+def test_a_field_and_its_array_are_the_same_memory(launch):
+    @hal.kernel
+    def kernel(field, records, rest):
+        i = hal.global_id(0)
+        records[i]["a"] += 1
+        field[i] += 2
+        rest[-1 - i]["b"] *= 3 + records[0]["b"]
+
+    with hal.use("mock"):
+        array = hal.zeros(2, [("a", "i1"), ("b", "f4")])
+        getattr(kernel, launch)(array["b"], array, array[::-1], over=1)
+        assert array.numpy().tolist() == [(1, 10), (0, 0)]

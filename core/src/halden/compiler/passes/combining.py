@@ -155,7 +155,7 @@ class _Part:
             ir.Assign(self._offset, self._first),
         ]
         if table:
-            size = binary("shl", self._entries, self._shift)
+            size = u32(table.size) if self.single else binary("shl", self._entries, self._shift)
             out.append(self._each(size, lambda at: (ir.Store(table, _index(at), identity),)))
         if claims:
             size = ir.Select(self._fits, u32(0), self._entries)
@@ -255,6 +255,9 @@ class _Part:
         """Shares out the numbers below `count` among the group's threads."""
         turn, number = self._names.fresh(Type.I64, "turn"), self._names.fresh(Type.U32, "number")
         thread = cast(_THREAD, Type.U32)
+        # A vendor's compiler would unroll a loop for each accumulator, which triples its time.
+        if isinstance(count, ir.Const) and count.value <= self._threads:
+            return ir.If(compare("lt", thread, count), tuple(body(thread)))
         turns = binary("div", sub(add(count, self._threads - 1), thread), self._threads)
         start = ir.Assign(number, add(thread, mul(cast(turn, Type.U32), self._threads)))
         return ir.For(turn, _index(turns), (start, *body(number)))

@@ -3,8 +3,10 @@
 from types import MethodType
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from halden.runtime.base.element_types import field_runs
 from halden.runtime.base.waiting import FOREVER
 from halden.runtime.commands import compound, constants, current, transfer
 from halden.runtime.commands.borrowing import Borrowed
@@ -12,7 +14,10 @@ from halden.runtime.commands.compound import Kind
 from halden.runtime.commands.flattening import Place
 from halden.runtime.memory.elements import is_foreign, view_of
 from halden.runtime.ordering.queue_state import QueueState
-from halden.runtime.ordering.storage import View
+from halden.runtime.ordering.storage import Block, View
+
+#: A mirror reaches this far past its first view, for later ones. Untouched pages cost nothing.
+_MARGIN = 64 << 20
 
 
 def _is_cheap(value: Any) -> bool:
@@ -25,8 +30,11 @@ class HostCopies:
     def __init__(self, queue: QueueState) -> None:
         self._queue = queue
         self._borrowed: list[Borrowed] = []
-        #: Each view with its copy and its first contents. Views of the same elements share them.
-        self._arrays: dict[object, tuple[View, NDArray[Any], bytes]] = {}
+        #: Ranges of blocks, each with its first byte, and its bytes as they are now and as they
+        #: were read. So views that overlap on the device overlap here too.
+        self._mirrors: list[tuple[Block, int, NDArray[np.uint8]]] = []
+        #: Each view with its elements in those two.
+        self._arrays: list[tuple[View, NDArray[Any], NDArray[Any]]] = []
         #: Each original with its copy, by the original's address.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
@@ -36,8 +44,9 @@ class HostCopies:
         return self._copies[id(value)][1]
 
     def write_back(self) -> None:
-        for view, host, before in self._arrays.values():
-            if host.tobytes() != before:
+        for view, host, before in self._arrays:
+            pairs = zip(_fields(host), _fields(before), strict=True)
+            if any((now != then).any() for now, then in pairs):
                 transfer.upload(current.queue_on(view.storage.home(None)), view, host)
         for borrowed in self._borrowed:
             borrowed.hand_over()
@@ -93,8 +102,34 @@ class HostCopies:
 
     def _read(self, view: View) -> NDArray[Any]:
         layout = view.layout
-        key = view.storage, view.offset, layout.shape, layout.strides, layout.dtype
-        if key not in self._arrays:
-            host = transfer.read(view, FOREVER)
-            self._arrays[key] = view, host, host.tobytes()
-        return self._arrays[key][1]
+        values = transfer.read(view, FOREVER)
+        if not layout.size:
+            return values
+        start, both = self._mirror(view)
+        host, before = (
+            np.ndarray(layout.shape, layout.dtype, mirror, view.offset - start, layout.strides)
+            for mirror in both
+        )
+        for read, now, then in zip(*map(_fields, (values, host, before)), strict=True):
+            # The kernel may have written some of it already, through another view.
+            now[...] = np.where(now == then, read, now)
+            then[...] = read
+        self._arrays.append((view, host, before))
+        return host
+
+    def _mirror(self, view: View) -> tuple[int, NDArray[np.uint8]]:
+        block = view.storage.block
+        low, high = view.offset + view.layout.low, view.offset + view.layout.high
+        for owner, start, both in self._mirrors:
+            if owner is block and start <= low and high <= start + both.shape[1]:
+                return start, both
+        start = max(low - _MARGIN, 0)
+        end = min(high + _MARGIN, block.allocation.nbytes)
+        self._mirrors.append((block, start, np.zeros((2, max(end, high) - start), np.uint8)))
+        return self._mirrors[-1][1:]
+
+
+def _fields(array: NDArray[Any]) -> list[NDArray[np.uint8]]:
+    """The bytes of its elements along a last axis, without those of padding."""
+    data = array[..., None].view(np.uint8)
+    return [data[..., start:end] for start, end in field_runs(array.dtype)]

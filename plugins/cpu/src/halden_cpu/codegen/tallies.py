@@ -13,8 +13,10 @@ from halden_cpu.targets import Target
 
 #: For all tables of a kernel. They are on the stack, whose pages cost nothing until touched.
 _TABLE_BYTES = 8 << 20
-#: How many updates an item is taken to make if they are in a loop.
-_LOOP_ROUNDS = 64
+#: The rounds that a loop is taken to make, if that is not a constant.
+_LOOP_ROUNDS = 8
+#: Of an array that is too long for a table, so many elements get one, in case keys are skewed.
+_FEW_BINS = 4096
 
 
 class Tallies:
@@ -35,7 +37,7 @@ class Tallies:
             if accumulator.single:
                 self._tallies[mark] = _Single(array)
             else:
-                rounds = _LOOP_ROUNDS if _is_repeated(kernel.body, mark) else 1
+                rounds = min(_updates(kernel.body, mark), _TABLE_BYTES)
                 self._tallies[mark] = _Table(array, _TABLE_BYTES // tables, rounds)
         self.has_tables = tables > 0
 
@@ -52,11 +54,17 @@ class Tallies:
             tally.flush()
 
 
-def _is_repeated(body: ir.Block, mark: ir.Memory) -> bool:
-    loops = [each for each in walk.statements(body) if isinstance(each, ir.For | ir.Loop)]
-    return any(
-        isinstance(each, ir.Atomic) and each.memory == mark for each in walk.statements(loops)
-    )
+def _updates(block: ir.Block, mark: ir.Memory) -> int:
+    """About how many an item makes."""
+    count = 0
+    for each in block:
+        inner = max((_updates(body, mark) for body in walk.blocks(each)), default=0)
+        if isinstance(each, ir.For) and isinstance(each.count, ir.Const):
+            inner *= max(int(each.count.value), 0)
+        elif isinstance(each, ir.For | ir.Loop):
+            inner *= _LOOP_ROUNDS
+        count += inner + (isinstance(each, ir.Atomic) and each.memory == mark)
+    return count
 
 
 class _Array:
@@ -199,7 +207,8 @@ class _Table:
         # With two updates for each bin, clearing and flushing cost less than they save.
         items = least(out.value("sub i64 %end, %begin"), 2 * most)
         share = out.value(f"lshr i64 {out.value(f'mul i64 {items}, {rounds}')}, 1")
-        bins = least(least(array.count, share), most)
+        fits = out.value(f"icmp ule i64 {array.count}, {least(share, most)}")
+        bins = out.value(f"select i1 {fits}, i64 {array.count}, i64 {least(share, _FEW_BINS)}")
         self._bins = out.value(f"select i1 {array.allowed}, i64 {bins}, i64 0")
         # Lanes with nothing to add use the first cells.
         cells = out.call(
