@@ -10,8 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 COMMIT = "1bc11049f3497431cf382caa75eb16e36760b88a"
-#: The parts of the suite about the interface. The rest is mostly about generated code, and slow.
+#: The parts of the suite about the interface, and some of what the language has gained since. The
+#: rest is mostly about generated code, and slow.
 PARTS = "allocators buffers command_buffers dispatches events launches queues streams transfers"
+PARTS += " kernel_arguments kernel_random kernel_values"
 SELECTION = " or ".join(f"test_{part}.py" for part in PARTS.split())
 
 

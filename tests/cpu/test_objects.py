@@ -93,3 +93,17 @@ def test_the_source_shows_vector_code():
     source = double.source(hal.zeros(4, "float32"), over=4)
     assert " x float>" in source
     assert "halden_kernel:" in source
+
+
+def merge_bits(a, b):
+    i = hal.global_id(0)
+    x, y, high = a[i], b[i], np.uint32(0xFFF0_0000)
+    a[i] = (x & high) | (y & ~high) if x > y else y
+
+
+def test_no_masked_ternary_logic_is_left_for_llvm_to_get_wrong():
+    kernel = translated(merge_bits, Type.U32, Type.U32)
+    lines = CpuDriver().source(kernel, "x86-64-v4").splitlines()
+    ternary = [line for line in lines if "vpternlog" in line and "$255" not in line]
+    assert ternary
+    assert [line for line in ternary if line.endswith("}") and "{z}" not in line] == []

@@ -364,6 +364,7 @@ for p, q in Ratio(1, 1).rows(x):
   print(p, q)
 
 one, broken = Ratio(n, n), Ratio(n, n - n)
+print(broken in (broken,), (broken, 1) < (broken, 2))
 print(one in (one, broken), (n, one) == (0, broken), (n, one) < (0, broken), any((n, Counter())))
 
 print(sum((Vec(v, n) for v in x), ORIGIN), sum((v for v in x), start=0.1), math.prod(v for v in x))

@@ -34,7 +34,7 @@ def test_a_compiled_wheel(compiler, environment, wheels, copy_project, tmp_path)
     checkout = copy_project(tmp_path / "a checkout")
     # The rest of the suite runs all of the modules, so the first few will do here.
     tool = checkout / "core/tools/compile_runtime.py"
-    tool.write_text(tool.read_text().replace("for name in MODULES:", "for name in MODULES[:3]:"))
+    tool.write_text(tool.read_text().replace("for name in MODULES:", "for name in MODULES[:4]:"))
     # This builds the sdist, and the wheel from that.
     build = [sys.executable, "-m", "uv", "build", "--python", sys.executable, "core"]
     # Optimising takes most of the time, and the rest of the suite runs optimised modules.

@@ -206,7 +206,9 @@ class Builder:
             return Complex(self.bind(value.real, hint), self.bind(value.imag, hint), value.weak)
         if isinstance(value, Tuple):
             self.step()
-            return Tuple(tuple(self.keep(item, hint) for item in value.items), value.cls)
+            return Tuple(
+                tuple(self.keep(item, hint) for item in value.items), value.cls, value.identity
+            )
         if isinstance(value, Record) and value.origin is None:
             self.step()
             return attrs.evolve(value, items=tuple(self.keep(item, hint) for item in value.items))

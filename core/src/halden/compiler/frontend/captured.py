@@ -50,12 +50,12 @@ def constant(value: object, name: str = "") -> Value:
         items = tuple(constant(item, f"{name}[{n}]") for n, item in enumerate(raw))
         if any(hasattr(type(value), each) for each in getattr(value, "__dict__", ())):
             return Refused(f"'{name}' is a tuple whose own attributes hide those of its class")
-        return Tuple(items, type(value))
+        return Tuple(items, type(value), value)
     origin = Static(value, name)
     if is_frozen(type(value)):
         names = _own_names(value)
         items = tuple(_field(getattr(value, each), f"{name}.{each}") for each in names)
-        return Record(type(value), names, items, origin=origin)
+        return Record(type(value), names, items, origin=origin, identity=value)
     return origin
 
 

@@ -84,8 +84,20 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
     return weak(equal if op == "eq" else fold.negation(equal))
 
 
+def same_item(b: Builder, left: Value, right: Value) -> ir.Expr:
+    """How a tuple compares its items: an object is the same as itself, whatever `==` says."""
+    match left, right:
+        case (Tuple(), Tuple()) | (Record(), Record()) if left.identity is right.identity:
+            return fold.TRUE
+        case Instance(), Instance() if left is right:
+            return fold.TRUE
+        case Static(), Static() if left.value is right.value:
+            return fold.TRUE
+    return conversions.truth(b, compare(b, "eq", left, right))
+
+
 def _differ(b: Builder, left: Value, right: Value) -> ir.Expr:
-    return fold.negation(conversions.truth(b, compare(b, "eq", left, right)))
+    return fold.negation(same_item(b, left, right))
 
 
 def _order_tuples(b: Builder, op: ir.CompareOp, left: Tuple, right: Tuple) -> Value:

@@ -187,11 +187,8 @@ def _comparison(t: Translator, op: ast.cmpop, left: Value, right: Value) -> Valu
         holds = fold.const(messages.constant_string(left) in right.names, Type.BOOL)
     elif isinstance(right, Tuple):
         sought = b.keep(left)
-
-        def equals(item: Value) -> ir.Expr:
-            return conversions.truth(b, comparisons.compare(b, "eq", item, sought))
-
-        holds = flow.first_true(b, [functools.partial(equals, item) for item in right.items])
+        tests = [functools.partial(comparisons.same_item, b, item, sought) for item in right.items]
+        holds = flow.first_true(b, tests)
     elif isinstance(right, Array | Range):
         raise Refusal(
             f"`in` takes a tuple in a kernel, not {describe(right)}",

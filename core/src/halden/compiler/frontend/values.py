@@ -134,6 +134,8 @@ class Tuple:
     items: tuple[Value, ...]
     #: A named tuple or another subclass may override what tuples do.
     cls: type = tuple
+    #: Two that share this are one Python object. A join forgets it.
+    identity: object = attrs.field(factory=object, eq=False, repr=False)
 
 
 class SomeTuple(tuple[Any, ...]):
@@ -153,6 +155,8 @@ class Record:
     discover: Callable[[str], Value | None] | None = attrs.field(default=None, eq=False)
     #: The Python object, if it was captured.
     origin: Static | None = None
+    #: As for a tuple.
+    identity: object = attrs.field(factory=object, eq=False, repr=False)
 
     def get(self, name: str) -> Value | None:
         if name in self.names:

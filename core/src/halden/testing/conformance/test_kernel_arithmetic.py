@@ -212,3 +212,16 @@ def test_a_count_of_bits_compares_with_a_constant(device):
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_a_random_kernel_agrees_with_python(device, seed):
     random_kernels.check(seed)
+
+
+def test_bits_are_merged_under_a_condition(device):
+    """LLVM has merged these into one AVX-512 instruction with the wrong truth table."""
+
+    def kernel(out, a, b):
+        i = hal.global_id(0)
+        x, y, high = a[i], b[i], np.uint32(0xFFF0_0000)
+        out[0, i] = (x & high) | (y & ~high) if x > y else y
+        out[1, i] = (y & high) | (x * x & ~high) if x > 7 * y else y
+
+    a, b = np.random.default_rng(0).integers(0, 2**32, (2, 40), "uint32")
+    agrees(kernel, np.zeros((2, 40), "uint32"), a, b, over=40)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from halden.backend import CompileError, DriverUnavailableError, guard_lock
+from halden_cpu.codegen import ternary
 from halden_cpu.targets import Target
 
 #: Lines of IR past which LLVM does less. In full it takes over 0.15 ms a line, and cannot be
@@ -47,7 +48,9 @@ def _binding() -> Any:
 
 
 @contextmanager
-def _optimised(text: str, target: Target, vectorise: bool) -> Iterator[tuple[Any, Any]]:
+def _optimised(
+    text: str, target: Target, vectorise: bool, fenced: bool = False
+) -> Iterator[tuple[Any, Any]]:
     # Everything is closed here, in order: a collector would dispose of it in any order.
     with _lock, ExitStack() as opened:
         llvm, keep = _binding(), opened.enter_context
@@ -81,14 +84,27 @@ def _optimised(text: str, target: Target, vectorise: bool) -> Iterator[tuple[Any
         else:
             manager = keep(passes.getModulePassManager())
         manager.run(module, passes)
+        if fenced:
+            context = keep(llvm.create_context())
+            module = keep(llvm.parse_assembly(ternary.fence_selects(str(module)), context))
         yield machine, module
 
 
-def object_code(text: str, target: Target, *, vectorise: bool = False) -> bytes:
+def _first_attempt(text: str, target: Target, vectorise: bool) -> bytes | None:
+    """None if it may be wrong."""
     with _optimised(text, target, vectorise) as (machine, module):
+        code = bytes(machine.emit_object(module))
+    return None if target.mask_registers and ternary.is_suspect(code) else code
+
+
+def object_code(text: str, target: Target, *, vectorise: bool = False) -> bytes:
+    if code := _first_attempt(text, target, vectorise):
+        return code
+    with _optimised(text, target, vectorise, fenced=True) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _optimised(text, target, False) as (machine, module):
+    fenced = target.mask_registers and not _first_attempt(text, target, False)
+    with _optimised(text, target, False, fenced) as (machine, module):
         return str(machine.emit_assembly(module))
