@@ -1,9 +1,9 @@
 """Avoids a miscompile of LLVM 20 and 22 for AVX-512.
 
-LLVM merges `(x & m) | (y & ~m)`, for a constant `m`, and a select between that and `x` or `y`, into one
-masked `vpternlog`, and may give it the truth table for another order of its operands. The result
-does not show whether that happened, so any kernel with such an instruction is compiled again, with
-a fence between each select and the operations that feed it.
+LLVM merges `(x & m) | (y & ~m)`, for a constant `m`, and a select between that and `x` or `y`, into
+one masked `vpternlog`, and may give it the truth table for another order of its operands. The
+result does not show whether that happened, so any kernel with such an instruction is compiled
+again, with a fence between each select and the operations that feed it.
 """
 
 import itertools
