@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import halden as hal
-from halden.backend import ArrayType, Type, codegen
+from halden.backend import ArrayType, Type, codegen, elf
 from halden.backend.streams import sample, transfers
 from halden.compiler import frontend
 from halden.compiler.arguments import Signature
@@ -168,6 +168,28 @@ def test_lanes_that_wait_for_the_host_sleep_and_use_no_system_atomics(compiler):
 
 def test_other_kernels_never_sleep(kernel):
     assert "nanosleep" not in CudaDriver().source(kernel, "sm_90")
+
+
+def low_byte(out, x):
+    out[0] = np.uint8(np.float16(x[0]).view(np.uint16))
+
+
+def whole_part(out, x):
+    out[0] = np.uint8(np.float16(x[0]))
+
+
+def test_a_byte_of_a_float16_is_stored_without_a_conversion(compiler):
+    """NVRTC 12.4 and 13.0 have turned such a store into the instruction F2I."""
+
+    def converts(function):
+        signature = Signature((ArrayType(Type.U8, 1), ArrayType(Type.F32, 1)), 1)
+        kernel = frontend.translate(function, signature, Options(checked=False)).kernel
+        cubin = elf.File(CudaDriver().compile(kernel, "sm_90").code)
+        texts = [cubin.content(s) for s in cubin.sections if cubin.name(s).startswith(".text.")]
+        # An instruction has 128 bits, and its opcode is in the lowest 9.
+        return any(0x105 in np.frombuffer(text, "<u2")[::8] % 512 for text in texts)
+
+    assert (converts(low_byte), converts(whole_part)) == (False, True)
 
 
 def test_updates_read_their_bytes_in_place(compiler):

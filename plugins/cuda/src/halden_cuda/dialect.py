@@ -37,6 +37,7 @@ static __device__ __forceinline__ u16 float_to_half(f32 value) {
     return bits;
 }
 // Given a 16-bit negation, the assembler merges it with a later widening, and -32768 becomes 32768.
+// Given a float16 whose low byte is stored, some versions store its value as an integer instead.
 static __device__ __forceinline__ u32 in_32_bits(u32 value) {
     asm("" : "+r"(value));
     return value;

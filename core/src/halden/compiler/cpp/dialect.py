@@ -55,8 +55,8 @@ class Dialect:
 
     Numbers:
 
-    - `narrow_result`: the u32 `{value}` of an operation on 8 or 16 bits, before it is cut down. It
-      is for keeping a compiler from doing the operation in fewer bits.
+    - `narrow_result`: the u32 `{value}` of an operation on 8 or 16 bits, or of a conversion to 8,
+      before it is cut down. It is for keeping a compiler from doing that in fewer bits.
     - `half_to_float`: the f32 for the u16 `{bits}` of a float16.
     - `float_to_half`: the u16 bits of the float16 that is nearest to the f32 `{value}`, with ties
       to even.

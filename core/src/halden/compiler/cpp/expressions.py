@@ -218,6 +218,8 @@ class Expressions:
             return (
                 f"{self._truncation(Type.F64 if source is Type.F64 else Type.F32, kind)}({number})"
             )
+        if source.is_integer and kind.is_integer and kind.bits == 8 < source.bits:
+            return self._cut(f"(u32){self.text(value)}", kind)
         if source.is_integer and kind.is_integer and kind.bits <= source.bits:
             return f"{f'({held_as(kind)})' if kind.bits < source.bits else ''}{self.text(value)}"
         return f"({held_as(kind)}){number}"

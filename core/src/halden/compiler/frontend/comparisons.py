@@ -87,7 +87,9 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
 def same_item(b: Builder, left: Value, right: Value) -> ir.Expr:
     """How a tuple compares its items: an object is the same as itself, whatever `==` says."""
     match left, right:
-        case (Tuple(), Tuple()) | (Record(), Record()) if left.identity is right.identity:
+        case Tuple(identity=x) | Record(identity=x), Tuple(identity=y) | Record(identity=y) if (
+            x is y
+        ):
             return fold.TRUE
         case Instance(), Instance() if left is right:
             return fold.TRUE

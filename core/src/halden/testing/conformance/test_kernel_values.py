@@ -84,6 +84,14 @@ def test_items_update_neighbouring_fields_of_structured_arrays(device, align):
     assert found["pos"].tolist() == [[2, 1]] * COUNT
 
 
+@pytest.mark.needs(hal.Feature.FLOAT16)
+def test_a_float16_is_stored_byte_by_byte_as_its_bits(device):
+    def kernel(cells):
+        cells[hal.global_id(0)]["f1"] += np.float16(2.646)
+
+    agrees(kernel, np.array([(1, 3), (2, 16)], "u1, f2"), over=2)
+
+
 def test_an_unaligned_field_is_an_array_of_its_own(device):
     def kernel(mass):
         mass[hal.global_id(0)] += 1.5
