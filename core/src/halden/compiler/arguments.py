@@ -6,6 +6,7 @@ backend sees nothing but the `ScalarType` and `ArrayType` that it always has.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, TypeAlias
 
@@ -99,6 +100,21 @@ class RefusedType:
 Argument: TypeAlias = (
     ArgumentType | UnitArrayType | NumberType | TupleType | RecordType | ConstantType | RefusedType
 )
+
+
+def field_names(cls: type) -> tuple[str, ...]:
+    """Those of a dataclass or an attrs class. Any other class has none."""
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return tuple(field.name for field in attrs.fields(cls)) if attrs.has(cls) else ()
+
+
+def is_frozen(cls: type) -> bool:
+    """Whether it is a frozen dataclass or attrs class."""
+    if attrs.has(cls):
+        setter: Any = cls.__setattr__
+        return setter is RefusedType.__setattr__  # attrs gives every frozen class the same one.
+    return bool(getattr(getattr(cls, "__dataclass_params__", None), "frozen", False))
 
 
 def leaves(argument: Argument) -> Iterator[ArgumentType]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
-import attrs
 import numpy as np
 
 from halden.compiler import dtypes
+from halden.compiler.arguments import field_names, is_frozen
 from halden.compiler.frontend import fold
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
@@ -87,23 +86,15 @@ def _field(value: object, name: str) -> Value:
         return Refused(refusal.message)
 
 
-def is_frozen(cls: type) -> bool:
-    """Whether it is a frozen dataclass or attrs class."""
-    if dataclasses.is_dataclass(cls):
-        return bool(cls.__dataclass_params__.frozen)  # type: ignore[attr-defined]
-    return attrs.has(cls) and getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
-
-
 def _own_names(record: Any) -> tuple[str, ...]:
     """Its fields, and what its constructor added, but not what it has cached since."""
     cls: Any = type(record)
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else attrs.fields(cls)
     added = [
         name
         for name in getattr(record, "__dict__", ())
         if not isinstance(getattr(cls, name, None), functools.cached_property)
     ]
-    names = dict.fromkeys([*(field.name for field in fields), *added])
+    names = dict.fromkeys([*field_names(cls), *added])
     return tuple(name for name in names if hasattr(record, name))
 
 

@@ -15,9 +15,10 @@ from typing import Any
 import attrs
 
 from halden.compiler import ir
+from halden.compiler.arguments import is_frozen
 from halden.compiler.frontend import comparisons, messages, objects, sequences
 from halden.compiler.frontend.builder import Builder, Handler
-from halden.compiler.frontend.captured import constant, is_frozen
+from halden.compiler.frontend.captured import constant
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (

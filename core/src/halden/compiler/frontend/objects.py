@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from halden.compiler.arguments import is_frozen
 from halden.compiler.frontend.builder import Builder
-from halden.compiler.frontend.captured import ABSENT, IMMUTABLE_TYPE, constant, is_frozen
+from halden.compiler.frontend.captured import ABSENT, IMMUTABLE_TYPE, constant
 from halden.compiler.frontend.descriptions import describe, is_mutable_data, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (

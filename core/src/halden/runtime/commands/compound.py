@@ -1,7 +1,6 @@
 """How a value of each class is passed to a kernel, and reading records without running code."""
 
 import abc
-import dataclasses
 import enum
 import functools
 from types import (
@@ -18,7 +17,7 @@ import attrs
 import numpy as np
 
 from halden.compiler import dtypes
-from halden.compiler.arguments import NumberType
+from halden.compiler.arguments import NumberType, field_names
 from halden.runtime.commands.arguments import SCALAR_KEYS, ScalarSlot
 from halden.runtime.memory.elements import Memory
 from halden.runtime.ordering.storage import View
@@ -179,11 +178,7 @@ def fields_of(value: Any) -> Fields:
 
 
 def declared_fields(cls: type) -> tuple[str, ...]:
-    if cls is MethodType:
-        return "__func__", "__self__"
-    if dataclasses.is_dataclass(cls):
-        return tuple(field.name for field in dataclasses.fields(cls))
-    return tuple(field.name for field in attrs.fields(cls)) if attrs.has(cls) else ()
+    return ("__func__", "__self__") if cls is MethodType else field_names(cls)
 
 
 @functools.lru_cache(maxsize=1024)
