@@ -12,10 +12,9 @@ import sys
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any
 
-import attrs
 import numpy as np
 
-from halden.compiler.arguments import ConstantType
+from halden.compiler.arguments import ConstantType, is_frozen
 from halden.runtime.commands import compound
 from halden.runtime.commands.compound import MAX_DEPTH, MAX_PARTS, Constant
 
@@ -183,12 +182,7 @@ def _is_bare_tuple(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_frozen(cls: type) -> bool:
-    if compound.kind_of(cls) is not compound.RECORD:
-        return False
-    if attrs.has(cls):
-        setter: Any = cls.__setattr__
-        return setter is Constant.__setattr__
-    return bool(getattr(getattr(cls, "__dataclass_params__", None), "frozen", False))
+    return compound.kind_of(cls) is compound.RECORD and is_frozen(cls)
 
 
 def _is_replaceable(function: FunctionType) -> bool:
