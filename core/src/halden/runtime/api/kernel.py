@@ -6,12 +6,9 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NoReturn, cast, overload
 
-import attrs
-
 from halden.compiler import frontend, interpreter, printer
 from halden.compiler.arguments import Signature
 from halden.compiler.translation import Options, Translation
-from halden.records import Feature
 from halden.runtime.base import interrupts
 from halden.runtime.base.layout import Shape
 from halden.runtime.commands import compiling, constants, current
@@ -204,11 +201,8 @@ def _decorate(function: Any, options: Options) -> PythonKernel:
     return made
 
 
-def translate(
-    kernel: PythonKernel, signature: Signature, features: frozenset[Feature] = frozenset()
-) -> Translation:
-    options = attrs.evolve(kernel._options, features=features)
-    return frontend.translate(kernel._function, signature, options)
+def translate(kernel: PythonKernel, signature: Signature) -> Translation:
+    return frontend.translate(kernel._function, signature, kernel._options)
 
 
 @overload

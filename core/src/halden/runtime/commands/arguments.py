@@ -36,11 +36,15 @@ class ScalarSlot:
         return f"<Slot {self.number} for a {self.kind.type.value}>"
 
 
+def scalar_base(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if base in _SCALARS), None)
+
+
 def scalar_type(value: Any) -> ScalarType | None:
     cls: Any = type(value)
     if cls in _SCALARS:
         return _SCALARS[cls]
-    base = next((base for base in cls.__mro__ if base in _SCALARS), None)
+    base = scalar_base(cls)
     return None if base is None or dtypes.overrides_number(cls) else _SCALARS[base]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from halden.compiler import dtypes
 from halden.compiler.arguments import NumberType, field_names
-from halden.runtime.commands.arguments import SCALAR_KEYS, ScalarSlot
+from halden.runtime.commands.arguments import ScalarSlot, scalar_base
 from halden.runtime.memory.elements import Memory
 from halden.runtime.ordering.storage import View
 
@@ -138,10 +138,6 @@ def may_speak_for_an_array(cls: type) -> bool:
 
 
 # Numbers
-
-
-def scalar_base(cls: type) -> type | None:
-    return next((base for base in cls.__mro__ if base in SCALAR_KEYS), None)
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,7 +14,7 @@ import numpy as np
 
 from halden.runtime.base.sizes import Int64
 from halden.runtime.commands import compound, constants
-from halden.runtime.commands.arguments import SCALAR_KEYS, array_refusal
+from halden.runtime.commands.arguments import SCALAR_KEYS, array_refusal, scalar_base
 from halden.runtime.commands.compound import (
     ABSENT,
     ARRAY,
@@ -206,7 +206,7 @@ class Flat:
             self.objects[place] = value = constants.unwrap(value)
             self.key.append((form, constants.key_of(value)))
         elif form.kind is SCALAR:
-            base: Any = compound.scalar_base(form.cls)
+            base: Any = scalar_base(form.cls)
             self.leaves.append(base(value))
         elif form.kind is NUMBER:
             self._add_number(place, value)
