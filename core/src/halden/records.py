@@ -104,6 +104,41 @@ class DeviceInfo:
 
 
 @attrs.frozen(kw_only=True)
+class MatrixUnit:
+    """An instruction with which a *team* of consecutive work items multiplies small matrices.
+
+    It adds the product of an m by k and a k by n matrix to m by n sums of float32: a *fragment*.
+
+    - `dtype`: that of the operands, "float16" or "bfloat16".
+    - `shape`: m, n and k, each a power of two.
+    - `items`, `elements`: where the sums are. Each item of the team holds `2**len(elements)` of
+      them, and the team has `2**len(items)` items. Each entry is the row and column that one bit
+      adds, of the item's number in the team or of the element's in the item, lowest bit first.
+    - `swizzled`: whether it reads its operands in the swizzled form of `ir.Matrix`.
+    """
+
+    dtype: str
+    shape: Triple
+    items: tuple[tuple[int, int], ...]
+    elements: tuple[tuple[int, int], ...]
+    swizzled: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class TileSupport:
+    """What a device offers for large array values. All of it is optional.
+
+    - `matrix_units`: those that its `ir.MatrixMultiply` takes, best first.
+    - `async_copies`: whether it takes `ir.AsyncCopy` and `ir.AwaitCopies`.
+    - `lanes`: for a device that runs a group on one core, how many work items share a vector.
+    """
+
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    async_copies: bool = False
+    lanes: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class DriverInfo:
     """One installed plugin.
 

@@ -51,7 +51,17 @@ from halden.errors import (
     UnsupportedError,
 )
 from halden.locks import guard_lock
-from halden.records import DeviceInfo, Export, Feature, Limits, MemoryKind, Priority, Triple
+from halden.records import (
+    DeviceInfo,
+    Export,
+    Feature,
+    Limits,
+    MatrixUnit,
+    MemoryKind,
+    Priority,
+    TileSupport,
+    Triple,
+)
 
 __all__ = [
     "API_VERSION",
@@ -82,6 +92,7 @@ __all__ = [
     "KernelInfo",
     "Launch",
     "Limits",
+    "MatrixUnit",
     "MemoryKind",
     "OutOfMemoryError",
     "Parameter",
@@ -96,6 +107,7 @@ __all__ = [
     "ScalarType",
     "Stream",
     "Table",
+    "TileSupport",
     "Transport",
     "Triple",
     "Type",

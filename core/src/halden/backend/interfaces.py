@@ -32,7 +32,7 @@ from numpy.typing import NDArray
 from halden.compiler import ir
 from halden.compiler.signature import KernelInfo
 from halden.errors import DriverUnavailableError, UnsupportedError
-from halden.records import DeviceInfo, Export, MemoryKind, Priority, Triple
+from halden.records import DeviceInfo, Export, MemoryKind, Priority, TileSupport, Triple
 
 Table: TypeAlias = NDArray[np.uint64]
 
@@ -429,6 +429,10 @@ class Device(ABC):
             dst[i] += src[i] * scale
         """
         return None
+
+    def tile_support(self) -> TileSupport:
+        """May offer matrix units and the like. It is asked only by kernels with large values."""
+        return TileSupport()
 
     def can_copy_from(self, peer: Device) -> bool:
         """May say that its streams can copy from the memory of another device of its driver."""

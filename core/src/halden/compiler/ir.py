@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 import attrs
 
 from halden.compiler.signature import ADDED, KernelInfo, Type
+from halden.records import MatrixUnit, Triple
 
 # Expressions
 
@@ -258,11 +259,14 @@ class Global:
       must be atomic among all the device's work items, but the host only loads and stores. Only
       with `Feature.HOSTCALL` must the host and the kernel see each other's writes before the kernel
       ends.
+    - `alignment`: if not zero, the address is a multiple of so many bytes wherever it is used. A
+      backend may use that to make one wide access of adjacent loads, or of adjacent stores.
     """
 
     address: Var
     type: Type
     system: bool = False
+    alignment: int = attrs.field(default=0, repr=False, metadata={ADDED: True})
 
 
 @attrs.frozen
@@ -467,6 +471,81 @@ class Subgroup:
     lane: Expr | None = None
 
 
+# The next three statements reach only a device whose `TileSupport` asks for them, and only in a
+# group kernel of a whole number of teams.
+
+
+@attrs.frozen
+class Matrix:
+    """An operand of 16-bit floats in shared `memory`, whose type is uint16, or uint32 for pairs.
+
+    It is made of *lines*: its rows, or its columns if it is `transposed`. The int64 `offset` and
+    the `stride` count 16-bit elements, and are multiples of 8. Element `p` of line `r` is at
+
+        offset + r * stride + p
+
+    For a swizzled unit, lines are cut into panels of 64 elements, and it is at
+
+        offset + p // 64 * stride + r * 64 + (p % 64 ^ r % 8 * 8)
+
+    The offset and the stride are then multiples of 512, and a line's length is one of 64.
+    """
+
+    memory: Scratch
+    offset: Expr
+    stride: int
+    transposed: bool = False
+
+
+@attrs.frozen
+class MatrixMultiply:
+    """Each team adds `left` times `right` to its sums. All items of a group reach it together.
+
+    - `shape`: m, n and k, which are multiples of those of the `unit`.
+    - `memory`: the sums. It is a local array of float32, with the item's elements of each fragment
+      in turn, and the fragments in C order. Every other access to it has a constant offset.
+    - `left`, `right`: m by k and k by n. Their offsets are the same throughout a team.
+
+    The items have passed a barrier since the operands were written. It is complete when it ends.
+    """
+
+    effects = Effects(reads=True, writes=True, synchronizes=True, collective=True)
+
+    unit: MatrixUnit
+    shape: Triple
+    memory: Scratch
+    left: Matrix
+    right: Matrix
+
+
+@attrs.frozen
+class AsyncCopy:
+    """Starts to write 16 bytes to shared `memory`, from its element at the int64 `offset` on.
+
+    They are those at the address of `source` if the bool `present` is true. If not, they are zeros,
+    and the address may be anything. Both places are aligned to 16 bytes.
+    """
+
+    effects = Effects(writes=True)
+
+    memory: Scratch
+    offset: Expr
+    source: Global
+    present: Expr
+
+
+@attrs.frozen
+class AwaitCopies:
+    """Makes one *batch*, perhaps empty, of the copies that the item has started since its last.
+
+    It then waits for all its batches but the newest `pending`. Other items see them after a barrier.
+    """
+
+    effects = Effects(synchronizes=True)
+
+    pending: int
+
+
 # The `values` of a report have the types of its site. Where float64 is emulated, a value of that
 # type is given as its bits, in a uint64.
 
@@ -515,7 +594,7 @@ class HostCall:
 
 Statement: TypeAlias = (
     Assign | Load | Store | Atomic | If | For | Loop | Break | Continue | Return
-    | Barrier | Subgroup | Check | Print | HostCall
+    | Barrier | Subgroup | MatrixMultiply | AsyncCopy | AwaitCopies | Check | Print | HostCall
 )  # fmt: skip
 Block: TypeAlias = tuple[Statement, ...]
 

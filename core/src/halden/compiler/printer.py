@@ -92,6 +92,13 @@ def format_statement(statement: ir.Statement) -> str:
         case ir.Subgroup(target, exchange, value, lane):
             call = _call(f"subgroup_{exchange}", [value] if lane is None else [value, lane])
             return f"{_declarations([target])} = {call}"
+        case ir.MatrixMultiply(unit, shape, memory, left, right):
+            return f"{memory.name} += {unit.dtype}{list(shape)}({_matrix(left)}, {_matrix(right)})"
+        case ir.AsyncCopy(memory, offset, source, present):
+            start = _element(memory, offset)
+            return f"async_copy({start}, {source.address.name}, {format_expr(present)})"
+        case ir.AwaitCopies(pending):
+            return f"await_copies({pending})"
         case ir.Check(condition, site, values):
             return f"check {format_expr(condition)} else {_call(f'site {site}', values)}"
         case ir.Print(site, values):
@@ -134,6 +141,11 @@ def _element(memory: ir.Memory, offset: ir.Expr) -> str:
         return f"{memory.name}[{format_expr(offset)}]"
     space = "system" if memory.system else "global"
     return f"{space}<{memory.type.value}>({memory.address.name})[{format_expr(offset)}]"
+
+
+def _matrix(matrix: ir.Matrix) -> str:
+    lines = "columns" if matrix.transposed else "rows"
+    return f"{_element(matrix.memory, matrix.offset)} in {lines} of stride {matrix.stride}"
 
 
 def _parameter(parameter: Parameter) -> str:

@@ -164,6 +164,7 @@ class KernelInfo:
     - `shared_bytes`: the size of its own shared arrays, each rounded up to 8 bytes.
     - `prints`: whether it calls `print`.
     - `fast_math`: whether approximate math is allowed. A backend may ignore it.
+    - `spread`: whether it is an `over=` kernel each of whose work items has become a group.
     """
 
     name: str
@@ -176,6 +177,7 @@ class KernelInfo:
     shared_bytes: int = 0
     prints: bool = False
     fast_math: bool = attrs.field(default=False, metadata={ADDED: True})
+    spread: bool = attrs.field(default=False, metadata={ADDED: True})
 
     @functools.cached_property
     def id(self) -> int:

@@ -20,7 +20,7 @@ Rewrite = Callable[[ir.Expr], ir.Expr]
 _LEAVES = (ir.Var, ir.Const, ir.Id)
 _WITHOUT_BLOCKS = (
     ir.Assign, ir.Load, ir.Store, ir.Check, ir.Atomic, ir.Break, ir.Continue, ir.Return,
-    ir.Barrier, ir.Subgroup, ir.Print, ir.HostCall,
+    ir.Barrier, ir.Subgroup, ir.Print, ir.HostCall, ir.MatrixMultiply, ir.AsyncCopy, ir.AwaitCopies,
 )  # fmt: skip
 
 
@@ -119,7 +119,11 @@ def expressions(statement: ir.Statement) -> tuple[ir.Expr, ...]:
         case ir.Subgroup():
             lane = () if statement.lane is None else (statement.lane,)
             return statement.value, *lane
-        case ir.Loop() | ir.Break() | ir.Continue() | ir.Return() | ir.Barrier():
+        case ir.MatrixMultiply():
+            return statement.left.offset, statement.right.offset
+        case ir.AsyncCopy():
+            return statement.source.address, statement.offset, statement.present
+        case ir.Loop() | ir.Break() | ir.Continue() | ir.Return() | ir.Barrier() | ir.AwaitCopies():
             return ()
         case _:
             assert_never(statement)
@@ -157,7 +161,13 @@ def map_expressions(statement: ir.Statement, change: Rewrite) -> ir.Statement:
         case ir.Subgroup():
             lane = None if s.lane is None else change(s.lane)
             return ir.Subgroup(s.target, s.op, change(s.value), lane)
-        case ir.Loop() | ir.Break() | ir.Continue() | ir.Return() | ir.Barrier():
+        case ir.MatrixMultiply():
+            left, right = (attrs.evolve(m, offset=change(m.offset)) for m in (s.left, s.right))
+            return attrs.evolve(s, left=left, right=right)
+        case ir.AsyncCopy():
+            source = cast("ir.Global", _map_memory(s.source, change))
+            return ir.AsyncCopy(s.memory, change(s.offset), source, change(s.present))
+        case ir.Loop() | ir.Break() | ir.Continue() | ir.Return() | ir.Barrier() | ir.AwaitCopies():
             return s
         case _:
             assert_never(s)
@@ -167,7 +177,7 @@ def _map_memory(memory: ir.Memory, change: Rewrite) -> ir.Memory:
     if isinstance(memory, ir.Global):
         address = change(memory.address)
         if address is not memory.address and isinstance(address, ir.Var):
-            return ir.Global(address, memory.type, memory.system)
+            return ir.Global(address, memory.type, memory.system, memory.alignment)
     return memory
 
 
@@ -181,6 +191,8 @@ def target(statement: ir.Statement) -> ir.Var | None:
         case ir.Store() | ir.If() | ir.Loop() | ir.Check() | ir.Print():
             return None
         case ir.Break() | ir.Continue() | ir.Return() | ir.Barrier():
+            return None
+        case ir.MatrixMultiply() | ir.AsyncCopy() | ir.AwaitCopies():
             return None
         case _:
             assert_never(statement)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -38,7 +38,10 @@ _TOO_DEEP = "the kernel is nested too deeply", "split long expressions and chain
 
 
 def translate(
-    function: Callable[..., Any], signature: Signature, options: Options = _DEFAULTS
+    function: Callable[..., Any],
+    signature: Signature,
+    options: Options = _DEFAULTS,
+    shapes: Sequence[tuple[int, ...]] = (),
 ) -> Translation:
     """The IR of `function` for one signature, or a `CompileError` at the user's line.
 
