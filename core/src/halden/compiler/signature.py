@@ -182,7 +182,9 @@ class KernelInfo:
     @functools.cached_property
     def id(self) -> int:
         """Names the site table in reports from the device. Never zero, and below 2**63."""
-        text = repr((self.name, self.rank, self.sites)).encode(errors="backslashreplace")
+        # The work item in a spread kernel's report is read with the help of its group size.
+        facts = self.name, self.rank, self.sites, *[self.group_size] * self.spread
+        text = repr(facts).encode(errors="backslashreplace")
         return int.from_bytes(hashlib.sha256(text).digest()[:8], "little") >> 1 | 1
 
     @functools.cached_property

@@ -135,7 +135,7 @@ class PythonKernel(Kernel):
     def _translate_call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Translation:
         values, shape, size = self._parse(args, options)
         caller, state = self._caller, current.state_of(options.get("queue"))
-        known = self._options.on(state.device.info)
+        known = compiling.options_for(state.device, self._options)
         translation = None
         while translation is None:
             flat = caller.flatten(values)

@@ -7,7 +7,7 @@ from halden import backend
 from halden.backend.interfaces import CommandBufferFactory
 from halden.compiler import status
 from halden.errors import DeviceLostError, UnsupportedError
-from halden.records import Feature
+from halden.records import Feature, TileSupport
 from halden.runtime.base.failure import Failure, consequence, forget
 from halden.runtime.base.mapped import MappedPool
 from halden.runtime.base.process import LOCK
@@ -18,9 +18,9 @@ class DeviceState:
     """Its streams and its pools are kept by the modules that own them."""
 
     __slots__ = (
-        "allocator", "command_buffers", "driver", "host_memory", "info", "lost", "mailboxes",
-        "native", "native_streams", "on_loss", "output_blocks", "public", "status_blocks",
-        "stopped", "uri",
+        "_tile_support", "allocator", "command_buffers", "driver", "host_memory", "info", "lost",
+        "mailboxes", "native", "native_streams", "on_loss", "output_blocks", "public",
+        "status_blocks", "stopped", "uri",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +45,7 @@ class DeviceState:
         self.on_loss: list[Callable[[Failure], None]] = []
         #: At exit and in a forked child, our threads keep away from the driver.
         self.stopped = False
+        self._tile_support: TileSupport | None = None
 
     def check(self) -> None:
         if self.lost is not None:
@@ -63,6 +64,11 @@ class DeviceState:
         except DeviceLostError as error:
             forget(self.lose(error))
             raise
+
+    def tile_support(self) -> TileSupport:
+        if self._tile_support is None:
+            self._tile_support = self.call(self.native.tile_support)
+        return self._tile_support
 
     def lose(self, error: Exception) -> Failure:
         """Fails all work, now and for good. It takes the lock, and can be repeated."""

@@ -82,7 +82,8 @@ def describe(command: Command, copy: str = "copy") -> Label:
         case Launch(function):
             info = function.info
             place = info.location.file, info.location.line
-            return _kernel(info.name, *place, command.shape, info.group_size)
+            size = None if info.spread else info.group_size
+            return _kernel(info.name, *place, command.shape, size)
         case Dispatch(function):
             grid = "indirect" if isinstance(command.grid, int) else str(command.grid)
             return Label("kernel", function.export.name, {"grid": grid})

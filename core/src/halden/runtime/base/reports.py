@@ -78,6 +78,8 @@ def read_error(block: list[int]) -> KernelError:
         return corrupt
     values = read_values(site, block[status.VALUES :])
     work_item = tuple(block[status.WORK_ITEM : status.WORK_ITEM + info.rank])
+    if info.spread and info.group_size:
+        work_item = *work_item[:-1], work_item[-1] // info.group_size[-1]
     lines = [
         render(site, values) or site.exception,
         f"in kernel {info.name!r}, work item {work_item} (most recent call last):",

@@ -11,14 +11,28 @@ from pathlib import Path
 
 import attrs
 
+from halden import settings
 from halden.backend import Binary, DeviceInfo, ir
 from halden.compiler import cache, frontend, printer
 from halden.compiler.signature import KernelInfo
-from halden.compiler.translation import Translation
+from halden.compiler.translation import Options, Translation
 from halden.errors import UnsupportedError
-from halden.records import Feature
+from halden.records import Feature, TileSupport
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.registry import Driver
+
+
+def options_for(device: DeviceState, options: Options) -> Options:
+    """A kernel's options, with what the device offers."""
+    wanted = settings.read("HALDEN_MATRIX_UNITS")
+    if wanted not in ("", "0", "1"):
+        raise ValueError(f"HALDEN_MATRIX_UNITS must be 0 or 1, not {wanted!r}")
+
+    def tile_support() -> TileSupport:
+        offered = device.tile_support()
+        return attrs.evolve(offered, matrix_units=()) if wanted == "0" else offered
+
+    return options.on(device.info, tile_support)
 
 
 def compile_for(device: DeviceState, translation: Translation) -> tuple[KernelInfo, Binary]:

@@ -16,10 +16,11 @@ from halden.compiler.arguments import (
 )
 from halden.compiler.translation import Options, Translation
 from halden.errors import CompileError
-from halden.runtime.base.layout import Shape, dense
+from halden.runtime.base.layout import Layout, Shape, dense
 from halden.runtime.commands import compound, constants
 from halden.runtime.commands.arguments import ScalarSlot, array_refusal, leaf_type
 from halden.runtime.commands.flattening import Flat, Form, Place, place_of
+from halden.runtime.ordering.storage import View
 
 #: CUDA and HIP are sure to take 512 words. Up to 38 go to the launch's status, shape and plan.
 MAX_WORDS = 470
@@ -41,7 +42,9 @@ class Description:
         #: The records by place, until the translation is done. Its garbage has cycles, which must
         #: not keep their arrays alive.
         self._records: dict[Place, Any] = dict(flat.objects) if flat else {}
-        reader = _Reader(flat or Flat(), iter(leaves), self._discover)
+        #: That of each leaf. It grows as attributes are discovered, as the parameters do.
+        self._shapes: list[Shape] = []
+        reader = _Reader(flat or Flat(), self._noting(leaves), self._discover)
         self.signature = Signature(tuple(map(reader.argument, places)), rank, size)
         #: The `Flat.key` of the calls that have this signature.
         self.key = list(reader.entries.values())
@@ -51,7 +54,7 @@ class Description:
     def translate(self, function: Callable[..., Any], options: Options) -> Translation | None:
         """None if the call must be flattened again, since it lacks an attribute."""
         try:
-            translation = frontend.translate(function, self.signature, options)
+            translation = frontend.translate(function, self.signature, options, self._shapes)
         except CompileError:
             if self._discovered:
                 return None
@@ -59,6 +62,11 @@ class Description:
         finally:
             self._records.clear()
         return None if self._discovered else translation
+
+    def _noting(self, leaves: list[Any]) -> Iterator[Any]:
+        arrays = [leaf.layout if isinstance(leaf, View) else leaf for leaf in leaves]
+        self._shapes += [x.shape if isinstance(x, Layout | np.ndarray) else () for x in arrays]
+        return iter(leaves)
 
     def _discover(self, form: Form, name: str) -> Argument | None:
         is_slot = name in compound.members(form.cls)
@@ -72,7 +80,7 @@ class Description:
             # Only a call can borrow it. This ends the translation, and the next one has the array.
             if not isinstance(flat.leaves[number], np.ndarray | ScalarSlot):
                 return RefusedType("is not borrowed yet")
-        reader = _Reader(flat, iter(flat.leaves), self._discover)
+        reader = _Reader(flat, self._noting(flat.leaves), self._discover)
         return None if reader.is_absent(place) else reader.argument(place)
 
 

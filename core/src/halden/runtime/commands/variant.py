@@ -30,6 +30,14 @@ from halden.runtime.ordering.storage import READ, UPDATE, Use, View
 Int64Buffer: TypeAlias = "memoryview[int]"
 Float64Buffer: TypeAlias = "memoryview[float]"
 MAX_COMPOUND_VARIANTS = 256
+_CHANGING_CONSTANTS = (
+    "a constant, or a value inside a function that it is given, keeps changing, so pass that as "
+    "an ordinary argument"
+)
+_CHANGING_EXTENTS = (
+    "it computes with whole arrays whose shape keeps changing, so pad them to a few lengths, or "
+    "read blocks of one shape with hal.load"
+)
 
 
 class Formal:
@@ -66,7 +74,7 @@ class Formal:
 class Variant:
     __slots__ = (
         "__weakref__", "_absent", "_aim", "_attributes", "_fire", "_floats", "_ints", "_items",
-        "_shape", "_stream", "device", "formals", "function", "info", "launch", "needs",
+        "_shape", "_stream", "device", "extents", "formals", "function", "info", "launch", "needs",
         "patterns",
     )  # fmt: skip
 
@@ -81,8 +89,11 @@ class Variant:
         info: KernelInfo,
         binary: Binary,
         assumed: Sequence[Assumption] = (),
+        extents: Sequence[tuple[int, int, int]] = (),
     ) -> None:
         self.device, self.info = device, info
+        #: Those of `Translation`, or None if it is right for arrays of any shape.
+        self.extents: tuple[Any, ...] | None = tuple(sorted(extents)) or None
         #: For a call with more than arrays and numbers, what its arguments look like.
         self.patterns: list[Any] | None = None
         self.formals: list[Formal] = [Formal(info.name, each) for each in info.parameters]
@@ -142,6 +153,14 @@ class Variant:
             return False
         return True
 
+    def fits(self, leaves: list[Any]) -> bool:
+        """Whether the views among the leaves have the extents that it was compiled for."""
+        for number, axis, length in self.extents or ():
+            view: View = leaves[number]
+            if view.layout.shape[axis] != length:
+                return False
+        return True
+
     def step(self, values: list[Any], shape: Shape) -> LaunchStep | None:
         """Checks views and scalars, and lays them out as words. None if there are no items."""
         formal: Formal
@@ -190,7 +209,7 @@ class Variants:
     were not passed, so that the arguments must be flattened again.
     """
 
-    __slots__ = ("_compound", "_known", "_last", "_load", "_warned", "name", "places")
+    __slots__ = ("_by_extents", "_known", "_last", "_limited", "_load", "_warned", "name", "places")
 
     def __init__(
         self,
@@ -201,9 +220,12 @@ class Variants:
         self.name = name
         self.places: list[Place] = [Place(name, parameter, None) for parameter in names]
         self._load = load
+        #: For each key, the variant that was used last.
         self._known: dict[tuple[Any, ...], Variant] = {}
-        #: The keys of those that have more than arrays and numbers, oldest first.
-        self._compound: dict[tuple[Any, ...], None] = {}
+        #: For each key, all those that have extents.
+        self._by_extents: dict[tuple[Any, ...], dict[Any, Variant]] = {}
+        #: The key and extents of those with extents or more than arrays and numbers, oldest first.
+        self._limited: dict[tuple[Any, ...], None] = {}
         self._warned: bool = False
         #: The last call's key, its variant, and its `Flat.key`.
         self._last: tuple[Any, ...] = ((None,), None, None)
@@ -240,6 +262,8 @@ class Variants:
             key = device, rank, size, structure and tuple(structure), *[_key_of(x) for x in leaves]
             variant = self._known.get(key)
             self._last = key, variant, structure
+        if variant is None or variant.extents is not None:
+            variant = self._fitting(key, variant, leaves, structure)
         if variant is None or not variant.is_current():
             return self._compile(key, leaves, flat)
         return variant
@@ -259,8 +283,25 @@ class Variants:
         if variant is None or variant.patterns is None:
             return None
         same: bool = key[0] is device and key[1] == rank and key[2] == size
-        if same and match(variant.patterns, values, leaves) and variant.is_current():
-            return variant
+        if not same or not match(variant.patterns, values, leaves):
+            return None
+        if variant.extents is not None:
+            variant = self._fitting(key, variant, leaves, last[2])
+        return variant if variant is not None and variant.is_current() else None
+
+    def _fitting(
+        self, key: tuple[Any, ...], first: Variant | None, leaves: list[Any], structure: Any
+    ) -> Variant | None:
+        """The variant of a key for the extents of these leaves. `first` is the likeliest."""
+        variant: Variant
+        if first is not None and first.fits(leaves):
+            return first
+        # The newest come first, since they replace older ones whose globals have changed.
+        for variant in list(self._by_extents.get(key, {}).values())[::-1]:
+            if variant.fits(leaves):
+                self._known[key] = variant
+                self._last = key, variant, structure
+                return variant
         return None
 
     def _compile(self, key: tuple[Any, ...], leaves: list[Any], flat: Any) -> Variant | None:
@@ -276,24 +317,33 @@ class Variants:
             key = device, rank, size, tuple(call.key) or None, *key[4:]
             if call.key:
                 variant.patterns = patterns_of(self.places, call.key, key[4:])
-                self._limit(key)
+            if variant.extents is not None:
+                siblings = self._by_extents.setdefault(key, {})
+                siblings.pop(variant.extents, None)
+                siblings[variant.extents] = variant
+            if call.key or variant.extents is not None:
+                self._limit(key, variant.extents)
             self._known[key] = variant
             self._last = key, variant, call.key or None
         return variant
 
-    def _limit(self, key: tuple[Any, ...]) -> None:
-        """Constants have no end of values, so the oldest variants for them are dropped."""
-        self._compound[key] = None
-        for old in list(self._compound)[:-MAX_COMPOUND_VARIANTS]:
-            self._compound.pop(old, None)
-            self._known.pop(old, None)
+    def _limit(self, key: tuple[Any, ...], extents: Any) -> None:
+        """Constants and extents have no end of values, so the oldest variants are dropped."""
+        self._limited[key, extents] = None
+        for old_key, old_extents in list(self._limited)[:-MAX_COMPOUND_VARIANTS]:
+            self._limited.pop((old_key, old_extents), None)
+            self._known.pop(old_key, None)
+            siblings = self._by_extents.get(old_key, {})
+            siblings.pop(old_extents, None)
+            if not siblings:
+                self._by_extents.pop(old_key, None)
             if not self._warned:
                 self._warned = True
                 log.warning(
-                    "%s has been compiled over %d times; a constant, or a value inside a function "
-                    "that it is given, keeps changing, so pass that as an ordinary argument",
+                    "%s has been compiled over %d times; %s",
                     self.name,
                     MAX_COMPOUND_VARIANTS,
+                    _CHANGING_EXTENTS if siblings else _CHANGING_CONSTANTS,
                 )
 
     def steps(self, device: DeviceState, values: list[Any], shape: Shape) -> list[Step]:
@@ -317,10 +367,10 @@ def variants_of(function: Any, parameters: Sequence[str], options: Options) -> V
     frontend.capture(function)
 
     def compile_for(device: DeviceState, call: Description) -> Variant | None:
-        translation = call.translate(function, options.on(device.info))
+        translation = call.translate(function, compiling.options_for(device, options))
         if translation is None:
             return None
         info, binary = compiling.compile_for(device, translation)
-        return Variant(device, info, binary, translation.assumptions)
+        return Variant(device, info, binary, translation.assumptions, translation.extents)
 
     return Variants(function.__name__, parameters, compile_for)
