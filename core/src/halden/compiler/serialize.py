@@ -154,4 +154,7 @@ def _decode_option(options: dict[str, type], value: Any, depth: int) -> Any:
     if option is ir.Math and not fields[1]:
         # Its type is that of its first argument, which the enclosing record reads at once.
         raise _malformed("a function with arguments", value)
+    if _fields(option)[:1] and _fields(option)[0].kw_only:
+        names = (field.name for field in _fields(option))
+        return option(**dict(zip(names, fields, strict=False)))
     return option(*fields)

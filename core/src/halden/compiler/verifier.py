@@ -1,7 +1,8 @@
 """Checks a kernel against the rules that `ir` states: types, structure and names.
 
-Two rules depend on run-time values, so the evaluator checks them instead: that the path actually
-taken assigns a variable before reading it, and that a group reaches a barrier together.
+Some rules depend on run-time values, so the evaluator checks them instead: that the path actually
+taken assigns a variable before reading it, that a group reaches a barrier together, and that
+addresses and operands are aligned.
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 
 from halden.compiler import ir, status
 from halden.compiler.signature import MAX_RANK, ArrayType, Field, KernelInfo, Site, Type
+from halden.records import MatrixUnit
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*[0-9]")
 
@@ -101,6 +103,22 @@ def _holds(kind: Type, value: object) -> bool:
         return math.isnan(value) or float(kind.dtype.type(value)) == value
 
 
+def _verify_unit(unit: MatrixUnit) -> None:
+    _require(unit.dtype in ("float16", "bfloat16"), f"no unit multiplies {unit.dtype}")
+    _require(all(map(_is_power_of_two, unit.shape)), f"the unit's shape is {unit.shape}")
+    m, n, _ = unit.shape
+    bits = [(1 << bit, 0) for bit in range(m.bit_length() - 1)]
+    bits += [(0, 1 << bit) for bit in range(n.bit_length() - 1)]
+    _require(
+        sorted(unit.items + unit.elements) == sorted(bits),
+        "the unit's items and elements do not hold each sum once",
+    )
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and number.bit_count() == 1
+
+
 class _Verifier:
     def __init__(self, kernel: ir.Kernel, lowered: bool) -> None:
         self.kernel = kernel
@@ -114,6 +132,9 @@ class _Verifier:
         self.counters: set[str] = set()
         self.open_counters: set[str] = set()
         self.loops = 0
+        #: The arrays that hold the sums of products, and those with an offset that is no constant.
+        self.sums: set[str] = set()
+        self.indexed: set[str] = set()
 
     def run(self) -> None:
         kernel = self.kernel
@@ -130,6 +151,9 @@ class _Verifier:
             if scratch.space == "shared":
                 self.needs_groups("shared memory")
         self.block(kernel.body)
+        self.current = None
+        indexed = ", ".join(sorted(self.sums & self.indexed))
+        _require(not indexed, f"{indexed} holds sums, but has an offset that is not constant")
 
     def declare(self, item: ir.Var | ir.Scratch) -> None:
         known = self.names.get(item.name)
@@ -240,11 +264,24 @@ class _Verifier:
     def element(self, memory: ir.Memory, offset: ir.Expr) -> Type:
         if isinstance(memory, ir.Scratch):
             _require(self.names.get(memory.name) == memory, f"{memory.name!r} is not declared")
+            if not isinstance(offset, ir.Const):
+                self.indexed.add(memory.name)
         else:
-            _require(isinstance(memory.address, ir.Var), "an address must be a variable")
-            self.expect(memory.address, Type.U64)
+            self.address(memory)
         self.expect(offset, Type.I64)
         return memory.type
+
+    def address(self, memory: ir.Global) -> None:
+        _require(isinstance(memory.address, ir.Var), "an address must be a variable")
+        self.expect(memory.address, Type.U64)
+        if memory.alignment:
+            _require(_is_power_of_two(memory.alignment), f"an alignment of {memory.alignment}")
+
+    def scratch_element(self, memory: ir.Scratch, space: str, offset: ir.Expr) -> Type:
+        _require(
+            isinstance(memory, ir.Scratch) and memory.space == space, f"it needs {space} memory"
+        )
+        return self.element(memory, offset)
 
     def block(self, block: ir.Block) -> None:
         _require(isinstance(block, tuple), f"a block is a {type(block).__name__}, not a tuple")
@@ -293,6 +330,20 @@ class _Verifier:
                 if lane is not None:
                     self.expect(lane, Type.I64)
                 self.assign(target, Type.U64 if op == "ballot" else value.type)
+            case ir.MatrixMultiply():
+                self.product(statement)
+            case ir.AsyncCopy(shared, offset, source, present):
+                kind = self.scratch_element(shared, "shared", offset)
+                _require(kind is not Type.BOOL, "a copy cannot make bools")
+                _require(
+                    isinstance(source, ir.Global) and not source.system,
+                    "a copy needs plain global memory",
+                )
+                self.address(source)
+                self.expect(present, Type.BOOL)
+            case ir.AwaitCopies(pending):
+                self.needs_groups("a wait for copies")
+                _require(pending >= 0, f"{pending} batches cannot be pending")
             case ir.Check(condition):
                 self.expect(condition, Type.BOOL)
                 self.site(statement, status.MAX_VALUES)
@@ -334,6 +385,35 @@ class _Verifier:
         if atomic.expected is not None:
             self.expect(atomic.expected, kind)
         self.assign(atomic.target, kind)
+
+    def product(self, product: ir.MatrixMultiply) -> None:
+        unit, sums, (m, n, k) = product.unit, product.memory, product.shape
+        self.needs_groups("a matrix product")
+        _verify_unit(unit)
+        team, items = 1 << len(unit.items), math.prod(self.kernel.info.group_size or ())
+        _require(items % team == 0, f"a group of {items} is not made of teams of {team}")
+        _require(
+            all(a > 0 and a % b == 0 for a, b in zip(product.shape, unit.shape, strict=True)),
+            f"the shape {product.shape} is not a multiple of {unit.shape}",
+        )
+        kind = self.scratch_element(sums, "local", ir.Const(0, Type.I64))
+        _require(
+            kind is Type.F32 and sums.size == m * n // team,
+            f"the sums must be {m * n // team} of float32",
+        )
+        self.sums.add(sums.name)
+        self.operand(product.left, m if product.left.transposed else k, unit.swizzled)
+        self.operand(product.right, k if product.right.transposed else n, unit.swizzled)
+
+    def operand(self, matrix: ir.Matrix, line: int, swizzled: bool) -> None:
+        kind = self.scratch_element(matrix.memory, "shared", matrix.offset)
+        _require(kind in (Type.U16, Type.U32), f"an operand cannot lie in {kind.value}")
+        step = 512 if swizzled else 8
+        _require(
+            matrix.stride >= 0 and matrix.stride % step == 0,
+            f"the stride {matrix.stride} is not a multiple of {step}",
+        )
+        _require(not swizzled or line % 64 == 0, f"a swizzled line has {line} elements")
 
     def site(self, statement: ir.Check | ir.Print | ir.HostCall, most_values: int) -> Site:
         self.high_level(type(statement).__name__)

@@ -10,6 +10,7 @@ from halden.compiler.evaluator import scalars
 from halden.compiler.evaluator.memory import AccessHook as AccessHook
 from halden.compiler.evaluator.reports import Reporter
 from halden.compiler.evaluator.source import Exit, Source, poison
+from halden.compiler.evaluator.tiles import Products
 from halden.compiler.verifier import InvalidKernelError, verify
 
 _Item = Generator[tuple[int, Any, Any], Any, Exit | None]
@@ -67,12 +68,13 @@ class PreparedKernel:
     ) -> None:
         places = [(n % self._subgroup_size, *local) for n, local in enumerate(_indices(size))]
         for index in indices:
+            item, operands = group(*index)
             # Without meetings these calls run the items; with them they only make generators.
-            items = list(itertools.starmap(group(*index), places))
+            items = list(itertools.starmap(item, places))
             if self._meetings:
-                self._take_turns(dict(enumerate(items)))
+                self._take_turns(dict(enumerate(items)), Products(operands) if operands else None)
 
-    def _take_turns(self, items: dict[int, _Item]) -> None:
+    def _take_turns(self, items: dict[int, _Item], products: Products | None) -> None:
         replies: dict[int, Any] = {}
         finished = failed = False
         while items:
@@ -94,6 +96,10 @@ class PreparedKernel:
                 )
             meeting = self._meetings[reached.pop()] if reached else None
             replies = self._exchange(meeting, waiting) if isinstance(meeting, ir.Subgroup) else {}
+            if products and isinstance(meeting, ir.MatrixMultiply):
+                products.multiply(meeting, [request[1:] for request in waiting.values()])
+            elif products and not isinstance(meeting, ir.Subgroup):
+                products.barrier()
 
     def _exchange(
         self, statement: ir.Subgroup, waiting: dict[int, tuple[int, Any, Any]]

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import Any, assert_never
 
-from halden.compiler import ir
-from halden.compiler.evaluator import memory, scalars
+from halden.compiler import ir, walk
+from halden.compiler.evaluator import memory, scalars, tiles
 from halden.compiler.signature import Type
 
 # CPython refuses over 20 nested loops, 100 indents or 200 brackets. Deeper code moves into
@@ -48,19 +48,21 @@ def poison(kind: Type) -> Any:
 class Source:
     """The text of `Bind(Report, Hook, *words)`, and the globals to run it with.
 
-    `Bind` returns `Group(*group_id)` for a group kernel, which returns `Item(Lane, *local_id)`.
-    For an `over=` kernel it returns `Item(*global_id)`. If `meetings` is not empty, `Item` is a
-    generator: at each barrier and subgroup operation it yields that statement's number in
-    `meetings` and its operands, and is sent the result.
+    `Bind` returns `Group(*group_id)` for a group kernel, which returns `Item(Lane, *local_id)` and
+    the shared arrays that hold operands of products, by name. For an `over=` kernel it returns
+    `Item(*global_id)`. If `meetings` is not empty, `Item` is a generator: at each collective
+    statement it yields that statement's number in `meetings` and its operands, and is sent the
+    result.
     """
 
     def __init__(self, kernel: ir.Kernel, subgroup_size: int, hooked: bool) -> None:
-        self.meetings: list[ir.Barrier | ir.Subgroup] = []
+        self.meetings: list[ir.Barrier | ir.Subgroup | ir.MatrixMultiply] = []
         self.namespace: dict[str, Any] = {
             "S": scalars,
             "Single": ctypes.c_float,
             "Atomics": memory.ATOMICS,
             "Checked": memory.checked_index,
+            "Tiles": tiles,
             "Sleep": time.sleep,
             "Exit": Exit,
             "Inf": math.inf,
@@ -74,11 +76,14 @@ class Source:
         self._hooked = hooked
         self._variables: dict[str, None] = {}
         self._functions: list[list[str]] = []
+        self._operands: dict[str, None] = {}
         self.text = "\n".join(self._kernel(kernel))
 
     def _kernel(self, kernel: ir.Kernel) -> list[str]:
         body = self._block(kernel.body, 0, in_loop=False)
-        item = _allocations(kernel, "local")
+        item = self._allocations(kernel, "local")
+        if walk.contains(kernel.body, ir.AsyncCopy, ir.AwaitCopies):
+            item.append("Copies = Tiles.Copies(Hook)")
         if self._functions:
             # Annotations make the names local to `Item` without giving them a value.
             item += [f"{name}: object" for name in self._variables]
@@ -91,11 +96,21 @@ class Source:
         if self._info.group_size is None:
             inner = _function("Item", [f"Global{axis}" for axis in axes], item)
         else:
-            group = _allocations(kernel, "shared")
+            group = self._allocations(kernel, "shared")
             group += _function("Item", ["Lane", *(f"Local{axis}" for axis in axes)], item)
+            group[-1] += f", dict({', '.join(f'{name}={name}' for name in self._operands)})"
             inner = _function("Group", [f"Group{axis}" for axis in axes], group)
         words = [word.name for word in kernel.words]
         return _function("Bind", ["Report", "Hook", *words], inner)[:-1]
+
+    def _allocations(self, kernel: ir.Kernel, space: str) -> list[str]:
+        lines = []
+        for array in kernel.scratch:
+            if array.space == space:
+                kind = array.type.name
+                value = f"Tiles.blank({kind})" if array.name in self._operands else f"Poison{kind}"
+                lines.append(f"{array.name} = [{value}] * {array.size}")
+        return lines
 
     # Statements. `in_loop` says whether a loop of the same Python function encloses them.
 
@@ -151,6 +166,17 @@ class Source:
                 self.meetings.append(statement)
                 operands = f"{self._expr(value)}, {self._expr(lane) if lane else None}"
                 return [f"{self._target(target)} = yield {len(self.meetings) - 1}, {operands}"]
+            case ir.MatrixMultiply(_, _, sums, left, right):
+                self.meetings.append(statement)
+                self._operands |= {left.memory.name: None, right.memory.name: None}
+                offsets = f"({self._expr(left.offset)}, {self._expr(right.offset)})"
+                return [f"yield {len(self.meetings) - 1}, {offsets}, {sums.name}"]
+            case ir.AsyncCopy(shared, offset, source, present):
+                to = f"{shared.name}, {shared.type.name}, {self._expr(offset)}"
+                origin = f"{source.address.name}, {source.alignment}"
+                return [f"Copies.start({to}, {origin}, {self._expr(present)})"]
+            case ir.AwaitCopies(pending):
+                return [f"Copies.wait({pending})"]
             case ir.Check(condition, site, values):
                 report = f"Report.fail({site}, {self._work_item()}, {self._bits(values)})"
                 return [f"if not {self._expr(condition)}:", f" {report}", " return Exit.FAILED"]
@@ -175,6 +201,10 @@ class Source:
             # A list would count a negative index from its end.
             return f"_at = _at if (_at := {index}) >= 0 else {place.size}"
         address, size = place.address.name, place.type.size
+        if claim := place.alignment:
+            address = (
+                f"(Tiles.misaligned({address}, {claim}) if {address} % {claim} else {address})"
+            )
         if self._hooked:
             return f"_at = Checked(Hook, {address} + {index} * {size}, {size}, {writes})"
         return f"_at = {address} // {size} + {index}"
@@ -264,11 +294,6 @@ def _indent(lines: Iterable[str]) -> list[str]:
 
 def _function(name: str, parameters: list[str], body: list[str]) -> list[str]:
     return [f"def {name}({', '.join(parameters)}):", *_indent(body), f"return {name}"]
-
-
-def _allocations(kernel: ir.Kernel, space: str) -> list[str]:
-    arrays = (scratch for scratch in kernel.scratch if scratch.space == space)
-    return [f"{array.name} = [Poison{array.type.name}] * {array.size}" for array in arrays]
 
 
 def _load(target: str, place: ir.Memory) -> list[str]:

@@ -56,6 +56,12 @@ def remove_dead_code(block: ir.Block, outputs: Collection[ir.Var] = ()) -> ir.Bl
     return keep(block, itertools.count())
 
 
+def global_memory(statement: ir.Statement) -> ir.Global | None:
+    """The global memory that the statement itself touches."""
+    memory = statement.source if isinstance(statement, ir.AsyncCopy) else walk.memory(statement)
+    return memory if isinstance(memory, ir.Global) else None
+
+
 def compact(block: ir.Block, outputs: Collection[ir.Var] = ()) -> ir.Block:
     """Moves each expression that one later statement of its own block reads into that statement."""
     uses: Counter[ir.Expr] = Counter()
@@ -68,8 +74,7 @@ def compact(block: ir.Block, outputs: Collection[ir.Var] = ()) -> ir.Block:
             if isinstance(expr, ir.Var):
                 uses[expr] += 1
             stack += walk.operands(expr)
-        memory = walk.memory(statement)
-        if isinstance(memory, ir.Global):
+        if memory := global_memory(statement):
             uses[memory.address] += 1  # An address has to stay a variable.
     changing = control.merged_variables(block) | set(outputs)
     changing.update(v for v, count in writes.items() if count > 1 and isinstance(v, ir.Var))

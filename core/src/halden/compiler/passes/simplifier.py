@@ -17,6 +17,7 @@ import attrs
 from halden.compiler import ir, walk
 from halden.compiler.passes import control, folding
 from halden.compiler.passes.builder import Builder
+from halden.compiler.passes.dead_code import global_memory
 from halden.compiler.passes.hoisting import Region
 from halden.compiler.passes.inputs import Input
 from halden.compiler.passes.shorthand import all_of, zero
@@ -137,7 +138,7 @@ class Simplifier:
         return True
 
     def _effect(self, statement: ir.Statement, target: ir.Var | None) -> None:
-        statement = walk.map_expressions(statement, lambda expr: self.value(expr).expr)
+        statement = self._with_values(statement)
         key = None
         if isinstance(statement, ir.Load):
             memory = statement.memory
@@ -156,6 +157,17 @@ class Simplifier:
         if key:
             self._scope.set(key, value)
         self._assign(target, value)
+
+    def _with_values(self, statement: ir.Statement) -> ir.Statement:
+        """An address has to stay a variable, even if it is known to be a constant."""
+        memory = global_memory(statement)
+        if memory and isinstance(known := self.value(memory.address).expr, ir.Const):
+            address = self.builder.names.fresh(Type.U64, "address")
+            self.builder.out.append(ir.Assign(address, known))
+            return walk.map_expressions(
+                statement, lambda expr: address if expr == memory.address else self.value(expr).expr
+            )
+        return walk.map_expressions(statement, lambda expr: self.value(expr).expr)
 
     def _count_writes(self, statement: ir.Statement) -> None:
         effects = statement.effects

@@ -18,8 +18,17 @@ from halden.testing.mock.command_buffer import GraphCommandBuffer
 from halden.testing.mock.device import MockDevice
 from halden.testing.mock.driver import MockDriver
 from halden.testing.mock.memory import FREED, UNINITIALISED
+from halden.testing.mock.tiles import NO_TILES, PLAIN_TILES, SWIZZLED_TILES
 
-__all__ = ["FREED", "UNINITIALISED", "MockDevice", "MockDriver"]
+__all__ = [
+    "FREED",
+    "NO_TILES",
+    "PLAIN_TILES",
+    "SWIZZLED_TILES",
+    "UNINITIALISED",
+    "MockDevice",
+    "MockDriver",
+]
 
 API_VERSION = 1
 

@@ -21,6 +21,7 @@ from halden.backend import (
     Launch,
     OutOfMemoryError,
     Priority,
+    TileSupport,
     Update,
 )
 from halden.testing.mock.executable import MockKernel
@@ -33,6 +34,7 @@ from halden.testing.mock.precompiled import (
     build_sample,
 )
 from halden.testing.mock.stream import MockStream, Worker
+from halden.testing.mock.tiles import PLAIN_TILES
 
 
 class MockDevice(Device):
@@ -42,6 +44,8 @@ class MockDevice(Device):
         self.info = info
         #: Whether this device copies straight from other mock devices.
         self.peer_access = True
+        #: What `tile_support` gives. Set it before a kernel is first launched on this device.
+        self.tiles = PLAIN_TILES
         #: The open streams, oldest first.
         self.streams: list[MockStream] = []
         self.monitor = Monitor(info.uri)
@@ -89,6 +93,9 @@ class MockDevice(Device):
 
     def sample_executable(self) -> tuple[bytes, Export]:
         return build_sample(), SAMPLE_EXPORT
+
+    def tile_support(self) -> TileSupport:
+        return self.tiles
 
     def can_copy_from(self, peer: Device) -> bool:
         return self.peer_access

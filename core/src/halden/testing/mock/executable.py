@@ -6,7 +6,16 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from halden.backend import Binary, Command, DeviceInfo, KernelFunction, KernelInfo, Launch
+from halden.backend import (
+    Binary,
+    Command,
+    DeviceInfo,
+    KernelFunction,
+    KernelInfo,
+    Launch,
+    TileSupport,
+    ir,
+)
 from halden.testing.mock.memory import Memory
 from halden.testing.mock.monitor import Monitor
 from halden.testing.mock.stream import MockStream
@@ -18,18 +27,30 @@ class KernelOwner(Protocol):
     info: DeviceInfo
     monitor: Monitor
     memory: Memory
+    tiles: TileSupport
 
     def run(self, command: Command) -> None: ...
 
 
+def _is_offered(statement: ir.Statement, tiles: TileSupport) -> bool:
+    if isinstance(statement, ir.MatrixMultiply):
+        return statement.unit in tiles.matrix_units
+    return tiles.async_copies or not isinstance(statement, ir.AsyncCopy | ir.AwaitCopies)
+
+
 class MockKernel(KernelFunction):
     def __init__(self, device: KernelOwner, binary: Binary, info: KernelInfo) -> None:
-        from halden.backend.codegen import PreparedKernel, kernel_from_bytes
+        from halden.backend.codegen import PreparedKernel, kernel_from_bytes, walk
 
         self.info = info
         self._device = device
+        kernel = kernel_from_bytes(binary.code)
+        for statement in walk.statements(kernel.body):
+            if not _is_offered(statement, device.tiles):
+                kind = type(statement).__name__
+                device.monitor.violate(f"{info.name} has a {kind} that the device did not offer")
         self._evaluate = PreparedKernel(
-            kernel_from_bytes(binary.code),
+            kernel,
             subgroup_size=device.info.limits.subgroup_size,
             on_access=self._check_access,
         )
