@@ -14,7 +14,7 @@ from halden.compiler import ir, serialize
 from halden.compiler.printer import digest, format_kernel
 from halden.compiler.signature import Field, Parameter, ScalarType, Site, Type
 from halden.compiler.verifier import InvalidKernelError, verify
-from halden.records import Feature, Frame
+from halden.records import Feature, Frame, MatrixUnit
 
 ZERO, TRUE, HALF = ir.Const(0, Type.I64), ir.Const(True, Type.BOOL), ir.Const(0.5, Type.F32)
 N, X = ir.Var("n0", Type.I64), ir.Var("x0", Type.F32)
@@ -38,6 +38,9 @@ def kernel(sketch):
     tile, local = ir.Scratch("s0", Type.F32, 4, "shared"), ir.Id("local")
     bits = ir.Cast(ir.Bitcast(X, Type.U32), Type.I64)
     special = ir.Math("fma", tuple(ir.Const(v, Type.F32) for v in (-0.0, math.inf, math.nan)))
+    halves, sums = ir.Scratch("s1", Type.U16, 16, "shared"), ir.Scratch("s2", Type.F32, 1, "local")
+    unit = MatrixUnit(dtype="float16", shape=(2, 2, 8), items=((1, 0), (0, 1)), elements=())
+    rows, columns = ir.Matrix(halves, ZERO, 8), ir.Matrix(halves, ZERO, 8, transposed=True)
     return k.kernel(
         ir.Load(X, k.memory[0], ir.Wrap(local, ZERO)),
         ir.Check(ir.InBounds(bits, ZERO), 0, (X,)),
@@ -52,7 +55,10 @@ def kernel(sketch):
         ir.Print(0, (X,)),
         ir.HostCall(X, 0, (X,)),
         ir.HostCall(None, 0, (X,)),
-        scratch=(tile,),
+        ir.AsyncCopy(halves, ZERO, attrs.evolve(k.memory[0], alignment=16), TRUE),
+        ir.AwaitCopies(0),
+        ir.MatrixMultiply(unit, unit.shape, sums, rows, columns),
+        scratch=(tile, halves, sums),
     )
 
 

@@ -9,6 +9,7 @@ from passes_products import LOCAL, Product, address, aligned, kernel_over, launc
 
 import halden as hal
 from halden.backend import codegen, ir
+from halden.compiler.cpp.runs import find_runs
 from halden.compiler.passes.shorthand import FALSE, TRUE, add, i64, mul, u32
 from halden.compiler.signature import Type
 from halden.compiler.verifier import InvalidKernelError
@@ -137,3 +138,30 @@ def test_the_mock_takes_only_what_it_offered():
     device.tiles = mock.NO_TILES
     with pytest.raises(hal.DeviceLostError, match="did not offer"):
         device.load_kernel(binary, kernel.info)
+
+
+WIDE = ir.Global(AT, Type.U32, alignment=16)
+LOADS = [ir.Load(VALUE, WIDE, i64(n)) for n in range(8)]
+STORES = [ir.Store(WIDE, i64(n), VALUE) for n in range(8)]
+OTHER = ir.Global(ir.Var("other0", Type.U64), Type.U32)
+
+
+@pytest.mark.parametrize(
+    ("block", "runs"),
+    [
+        (LOADS[::-1], {(7, 6, 5, 4), (3, 2, 1, 0)}),
+        (LOADS[1:7], {(1, 2), (3, 4)}),
+        ([LOADS[0], ir.Load(VALUE, OTHER, LOCAL), WRITE, LOADS[1]], {(0, 3)}),
+        ([STORES[0], STORES[4], STORES[1], STORES[5]], {(0, 2), (1, 3)}),
+        ([STORES[0], STORES[0], STORES[1]], {(1, 2)}),
+        ([LOADS[0], STORES[1], LOADS[1]], set()),
+        ([STORES[0], LOADS[0], STORES[1]], set()),
+        ([STORES[0], ir.Load(VALUE, OTHER, LOCAL), STORES[1]], set()),
+        ([LOADS[0], ir.Store(OTHER, LOCAL, VALUE), LOADS[1]], set()),
+        ([LOADS[0], ir.Assign(AT, OTHER.address), LOADS[1]], set()),
+        ([STORES[0], ir.If(TRUE, (ir.Return(),)), STORES[1]], set()),
+        ([ir.Load(VALUE, OTHER, i64(n)) for n in range(4)], set()),
+    ],
+)
+def test_aligned_accesses_join_only_where_nothing_can_tell(block, runs):
+    assert {run.positions for run in find_runs(tuple(block)).values()} == runs

@@ -16,6 +16,7 @@ from halden.backend import (
     Export,
     Feature,
     Limits,
+    TileSupport,
     Triple,
     UnsupportedError,
 )
@@ -89,6 +90,11 @@ class CudaDevice(StreamDevice):
             return Target.parse(target).fitness(self._target)
         except UnsupportedError:
             return 0
+
+    def tile_support(self) -> TileSupport:
+        from halden_cuda import tiles  # It imports the compiler, which a bundle does without.
+
+        return tiles.support(nvrtc.load().nearest(self._target))
 
     def owns(self, address: int) -> bool:
         attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

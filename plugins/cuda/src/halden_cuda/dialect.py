@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import attrs
 
 from halden.backend import Feature, codegen, ir
 from halden.backend.streams import generate
-from halden_cuda import binaries, nvrtc
+from halden_cuda import binaries, nvrtc, tiles
 from halden_cuda.target import Target
 
 #: These limits are the same on every GPU that NVRTC compiles for.
@@ -17,6 +18,10 @@ GRID = codegen.GridTarget(max_grid=(2**31 - 1, 65535, 65535))
 #: With this many registers a thread, every GPU keeps as many threads running as it can hold.
 _FREE_REGISTERS = 32
 _REGISTER_STEP = 8
+#: Two groups of so many threads fit on a multiprocessor, if each thread has so many registers.
+_PAIRED_THREADS, _PAIRED_REGISTERS = 256, 128
+#: A thread whose local arrays have more words than this would spill under that limit.
+_MOST_PAIRED_WORDS = 80
 
 # cuda_fp16.h is not in NVRTC's wheel.
 _PRELUDE = """
@@ -78,7 +83,9 @@ def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
     # Every GPU has this much, so a bundle's kernel may count on it too.
     kernel = attrs.evolve(kernel, spare_shared=DIALECT.max_static_shared or 0)
     # NVRTC has the whole math library built in, and its errors are within halden's bounds.
-    return generate(kernel, GRID, dialect, ir.LIBRARY_MATH | ir.APPROXIMATE_MATH)
+    return generate(
+        kernel, GRID, tiles.extend(dialect, kernel), ir.LIBRARY_MATH | ir.APPROXIMATE_MATH
+    )
 
 
 def register_options(kernel: ir.Kernel, target: Target) -> list[str]:
@@ -86,11 +93,19 @@ def register_options(kernel: ir.Kernel, target: Target) -> list[str]:
 
     The code that checks and reports hardly ever runs, but its registers are set aside for every
     thread, so fewer threads run at once. Under this limit it is that code which spills.
+
+    A spread kernel has few checks. It is held to what lets two groups take turns, if it can be.
     """
+    if kernel.info.spread:
+        local = sum(each.size * each.type.size for each in kernel.scratch if each.space == "local")
+        threads = math.prod(kernel.info.group_size or ())
+        paired = threads == _PAIRED_THREADS and local <= 4 * _MOST_PAIRED_WORDS
+        return [f"-DREGISTERS={_PAIRED_REGISTERS}"] if paired else []
     if not codegen.walk.contains(kernel.body, ir.Check):
         return []
     source, _ = generate_cuda(attrs.evolve(kernel, body=_without_checks(kernel.body)))
-    needed = binaries.registers(nvrtc.load().compile(source, target, kernel=kernel.info))
+    options = tiles.options(kernel, target)
+    needed = binaries.registers(nvrtc.load().compile(source, target, options, kernel.info))
     if needed is None:
         return []
     return [f"-DREGISTERS={min(max(needed + -needed % _REGISTER_STEP, _FREE_REGISTERS), 255)}"]

@@ -64,11 +64,12 @@ class CudaDriver(DeviceFactory):
         return CudaDevice(info)
 
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
+        from halden_cuda import tiles
         from halden_cuda.dialect import generate_cuda, register_options
 
         parsed = Target.parse(target)
         source, notes = generate_cuda(kernel)
-        options = register_options(kernel, parsed)
+        options = tiles.options(kernel, parsed) + register_options(kernel, parsed)
         return Binary(nvrtc.load().compile(source, parsed, options, kernel.info), notes)
 
     def source(self, kernel: ir.Kernel, target: str) -> str:

@@ -71,7 +71,7 @@ class Nvrtc:
             # NVRTC's own cache starts the driver, after which a forked child cannot use it.
             options.append("--no-cache")
         if not any(option.startswith(_ARCHITECTURE_OPTIONS) for option in options):
-            options.append(f"--gpu-architecture={self._nearest(target)}")
+            options.append(f"--gpu-architecture={self.nearest(target)}")
         if "#include" in source:
             options += _include_options()
         program, text = ctypes.c_void_p(), source.encode(errors="replace")
@@ -87,7 +87,8 @@ class Nvrtc:
             raise CompileError(f"NVRTC made neither a cubin nor PTX with the options {options}")
         return image
 
-    def _nearest(self, target: Target) -> Target:
+    def nearest(self, target: Target) -> Target:
+        """What `compile` makes for `target`."""
         if target.architecture in self.architectures:
             return target
         older = [number for number in self.architectures if number < target.architecture]

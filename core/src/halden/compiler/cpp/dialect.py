@@ -1,6 +1,10 @@
 """All that the emitter writes that is not plain C++17."""
 
+from collections.abc import Callable, Iterable
+
 import attrs
+
+from halden.compiler import ir
 
 
 @attrs.frozen(kw_only=True)
@@ -67,6 +71,15 @@ class Dialect:
       that `native_math`.
     - `popcount`, `clz`: the one bits, and the leading zero bits, of a u64 `{value}`. For `clz` it
       is not zero.
+
+    Only for a device whose `TileSupport` offers them:
+
+    - `async_copy`: a statement that does what `ir.AsyncCopy` says, to the shared `{pointer}` from
+      the u64 `{address}`, with the bool `{present}`.
+    - `await_copies`: a statement that does what `ir.AwaitCopies` says, with the number `{pending}`.
+    - `matrix_multiply`: a function that gives the lines of an `ir.MatrixMultiply`, which get a
+      scope of their own. It takes that statement and four pieces of C++: the array of sums, `u16`
+      pointers to the left and the right operand, and the thread's u32 index in its group.
     """
 
     subgroup_size: int
@@ -93,3 +106,6 @@ class Dialect:
     max_static_shared: int | None = None
     narrow_result: str = "{value}"
     approximate: str = "{name}"
+    async_copy: str = ""
+    await_copies: str = ""
+    matrix_multiply: Callable[[ir.MatrixMultiply, str, str, str, str], Iterable[str]] | None = None

@@ -33,7 +33,7 @@ _TYPES = [
 
 def dynamic_shared_bytes(grid: GridKernel, dialect: Dialect) -> int:
     """The dynamic shared memory that each launch of the code from `emit_cpp` must be given."""
-    return dynamic_layout(grid.kernel.scratch, dialect)[1]
+    return dynamic_layout(grid.kernel, dialect)[1]
 
 
 def emit_cpp(

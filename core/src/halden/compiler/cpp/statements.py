@@ -8,6 +8,7 @@ from halden.compiler import ir, walk
 from halden.compiler.cpp import scratch
 from halden.compiler.cpp.dialect import Dialect
 from halden.compiler.cpp.expressions import Expressions, held_as, name, stored_as, true_type
+from halden.compiler.cpp.runs import Run, find_runs
 from halden.compiler.passes.control import merged_variables
 from halden.compiler.passes.shorthand import binary, compare, unsigned
 from halden.compiler.signature import Type
@@ -53,19 +54,19 @@ class Statements:
                 isinstance(memory, ir.Global)
                 and memory.address in kernel.words
                 and not memory.system
+                and not memory.alignment
             ):
                 element = f"any_{stored_as(memory.type)}"
                 pointer = f"{name(memory.address)}_{memory.type.name.lower()}s"
                 self._line(f"{element}* const {pointer} = {self._pointer(memory, element)};")
                 self._arrays[memory] = pointer
-        for line in scratch.declarations(kernel.scratch, self._dialect):
+        for line in scratch.declarations(kernel, self._dialect):
             self._line(line)
         merged = merged_variables(kernel.body)
         for variable in walk.assigned(kernel.body):
             if variable in merged:
                 self._set(variable, "0")
-        for statement in kernel.body:
-            self._statement(statement)
+        self._block(kernel.body)
 
     def _line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -79,10 +80,37 @@ class Statements:
         self._line(f"{head} {{")
         self._depth += 1
         own = {walk.target(statement) for statement in block} - self._declared
-        for statement in block:
-            self._statement(statement)
+        self._block(block)
         self._declared -= own
         self._depth -= 1
+
+    def _block(self, block: ir.Block) -> None:
+        runs = find_runs(block)
+        holders = {run: self._names.name("run") for run in runs.values()}
+        for position, statement in enumerate(block):
+            if position in runs and isinstance(statement, ir.Load | ir.Store):
+                self._in_run(statement, position, runs[position], f"v_{holders[runs[position]]}")
+            else:
+                self._statement(statement)
+
+    def _in_run(self, access: ir.Load | ir.Store, position: int, run: Run, holder: str) -> None:
+        """The elements pass through `holder`, a struct that is copied whole."""
+        element, count = stored_as(access.memory.type), len(run.positions)
+        struct, nbytes = f"hal_{element}x{count}", count * access.memory.type.size
+        self.expressions.functions[struct] = (
+            f"struct __attribute__((aligned({nbytes}), may_alias)) {struct} "
+            f"{{ {element} at[{count}]; }};"
+        )
+        whole = f"{self._pointer(access.memory, struct)}[{run.offset // count}]"
+        own, is_load = f"{holder}.at[{run.positions.index(position)}]", isinstance(access, ir.Load)
+        if position == min(run.positions):
+            self._line(f"{struct} {holder}{f' = {whole}' if is_load else ''};")
+        if isinstance(access, ir.Load):
+            self._set(access.target, f"{own} != 0" if access.target.type is Type.BOOL else own)
+        else:
+            self._line(f"{own} = {self._text(access.value)};")
+            if position == max(run.positions):
+                self._line(f"{whole} = {holder};")
 
     def _statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -110,8 +138,35 @@ class Statements:
                 self._line(f"{self._dialect.barrier};")
             case ir.Subgroup():
                 self._subgroup(statement)
+            case ir.MatrixMultiply() | ir.AsyncCopy() | ir.AwaitCopies():
+                self._optional(statement)
             case _:
                 raise ValueError(f"{type(statement).__name__} is high level; use to_grid first")
+
+    def _optional(self, statement: ir.MatrixMultiply | ir.AsyncCopy | ir.AwaitCopies) -> None:
+        dialect = self._dialect
+        match statement:
+            case ir.MatrixMultiply(_, _, sums, left, right) if dialect.matrix_multiply:
+                a, b = (
+                    f"((u16*){name(matrix.memory)} + {self._number(matrix.offset)})"
+                    for matrix in (left, right)
+                )
+                thread = self.expressions.thread()
+                self._line("{")
+                for line in dialect.matrix_multiply(statement, name(sums), a, b, thread):
+                    self._line(f"  {line}")
+                self._line("}")
+            case ir.AsyncCopy(memory, offset, source, present) if dialect.async_copy:
+                copy = dialect.async_copy.format(
+                    pointer=f"({name(memory)} + {self._number(offset)})",
+                    address=name(source.address),
+                    present=self._text(present),
+                )
+                self._line(f"{copy};")
+            case ir.AwaitCopies(pending) if dialect.await_copies:
+                self._line(f"{dialect.await_copies.format(pending=pending)};")
+            case _:
+                raise ValueError(f"the dialect has no spelling for {type(statement).__name__}")
 
     def _loop(self, loop: ir.For | ir.Loop) -> None:
         head = "for (;;)"
