@@ -53,7 +53,7 @@ def _summary(bundle: Bundle) -> dict[str, Any]:
                 {"name": each.name, "type": format_type(each.type), "access": _access(each)}
                 for each in info.parameters
             ],
-            "group_size": info.group_size,
+            "group_size": overload.signature.group_size,
             "shared_bytes": info.shared_bytes,
             "features": sorted(info.features),
             "module_bytes": {

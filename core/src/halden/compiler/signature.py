@@ -6,6 +6,17 @@ A launch passes one flat list of 8-byte *words*:
 2. the launch shape, `rank` words in C order: work items for `over=`, else groups;
 3. each parameter in turn. A scalar is one word. An array is its address, its shape, and those
    strides, in elements, that its layout leaves open.
+
+A kernel that `allocates` has more parameters than its function, and backends treat all alike.
+Its launch shape is `(1, ..., 1, threads)`, which counts groups if it has them. The added ones are:
+
+1. the shape that the user gave, a scalar for each axis. Its places are numbered in C order;
+2. the scalars `first`, `turns` and `count`. In each turn, a thread runs the place
+   `first + turn * threads + thread`, if that is below `count`;
+3. the cursor, a uint32 without axes that starts as zero;
+4. the heap, a vector of bytes.
+
+The last values of each of its checks are the user's work item.
 """
 
 from __future__ import annotations
@@ -26,6 +37,8 @@ MAX_RANK = 8
 #: Marks a field that was added to the end of a released record. Records are stored by position, and
 #: such a field is left out while it has its default, so older and newer data read alike.
 ADDED = "added"
+#: A heap is handed out in units of so many bytes. The limits keep its cursor from wrapping round.
+HEAP_GRANULE, MAX_HEAP_BYTES, MAX_HEAP_THREADS = 16, 1 << 35, 1 << 15
 
 
 class Type(Enum):
@@ -165,6 +178,7 @@ class KernelInfo:
     - `prints`: whether it calls `print`.
     - `fast_math`: whether approximate math is allowed. A backend may ignore it.
     - `spread`: whether it is an `over=` kernel each of whose work items has become a group.
+    - `allocates`: whether it takes arrays from a heap. That concerns only the runtime.
     """
 
     name: str
@@ -178,6 +192,12 @@ class KernelInfo:
     prints: bool = False
     fast_math: bool = attrs.field(default=False, metadata={ADDED: True})
     spread: bool = attrs.field(default=False, metadata={ADDED: True})
+    allocates: bool = attrs.field(default=False, metadata={ADDED: True})
+
+    @property
+    def passed(self) -> int:
+        """How many of the parameters are the caller's."""
+        return len(self.parameters) - (self.rank + 5) * self.allocates
 
     @functools.cached_property
     def id(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from halden.runtime.api.kernel import Kernel
 from halden.runtime.base.device_state import DeviceState
-from halden.runtime.commands import executable, moves, placeholders
+from halden.runtime.commands import executable, heaps, moves, placeholders
 from halden.runtime.commands.arguments import ScalarSlot, launch_shape
 from halden.runtime.commands.call import caller_of, values_of
 from halden.runtime.commands.replay import Replay
@@ -66,7 +66,14 @@ class CommandBuffer:
         values = values_of(kernel, args, named)
         shape, size = launch_shape(kernel.__name__, over, groups, group_size)
         flat, variant = caller.prepare(self._device, values, len(shape), size, self._check_slots)
-        record(self, lambda: [*filter(None, [variant.step(flat.leaves, shape)])])
+
+        def steps() -> list[Step]:
+            step = variant.step(flat.leaves, shape)
+            if step is None:
+                return []
+            return heaps.record(self._slots, step) if variant.allocates else [step]
+
+        record(self, steps)
         for number in flat.foreign:
             formals = self._slots.formals.setdefault(flat.leaves[number].number, set())
             formals.add(variant.formals[number])

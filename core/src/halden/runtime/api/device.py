@@ -15,7 +15,7 @@ from halden.runtime.api.bundle import loading as bundle_loading
 from halden.runtime.base import interrupts, sizes
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import dense
-from halden.runtime.commands import creation, current, executable, opening
+from halden.runtime.commands import creation, current, executable, heaps, opening
 from halden.runtime.memory.pool import Pool, pools_of
 from halden.runtime.ordering.streams import streams_of
 
@@ -48,6 +48,16 @@ class Allocator:
     def limit(self, value: int | str | None) -> None:
         pool, total = self._pools["device"], self._device.info.limits.memory
         pool.set_limit(pool.default_limit if value is None else sizes.parse(value, total, "limit"))
+
+    @property
+    def heap_size(self) -> int:
+        """The bytes that one launch of a kernel can allocate from. Set it like `limit`."""
+        return heaps.size_of(self._device)
+
+    @heap_size.setter
+    def heap_size(self, value: int | str | None) -> None:
+        total = self._device.info.limits.memory
+        self._device.heap_size = None if value is None else sizes.parse(value, total, "heap_size")
 
     def stats(self, memory: MemoryKind = "device") -> MemoryStats:
         return self._pool(memory).stats()

@@ -78,7 +78,7 @@ class Kernel(KernelHandle):
         # takes those apart anew.
         settled = not flat.foreign and all(map(constants.is_settled, flat.objects.values()))
         repeatable = settled and step is not None and all(use.repeatable for use in step.uses)
-        fixed = BoundCall(step) if repeatable and step else None
+        fixed = BoundCall(step) if repeatable and step and not variant.allocates else None
 
         def launch(queue: "Queue | None" = queue) -> None:
             if not (fixed and fixed.repeat(queue)):

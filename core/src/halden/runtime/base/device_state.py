@@ -18,9 +18,9 @@ class DeviceState:
     """Its streams and its pools are kept by the modules that own them."""
 
     __slots__ = (
-        "_tile_support", "allocator", "command_buffers", "driver", "host_memory", "info", "lost",
-        "mailboxes", "native", "native_streams", "on_loss", "output_blocks", "public",
-        "status_blocks", "stopped", "uri",
+        "_tile_support", "allocator", "command_buffers", "driver", "heap_size", "host_memory",
+        "info", "lost", "mailboxes", "native", "native_streams", "on_loss", "output_blocks",
+        "public", "status_blocks", "stopped", "uri",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +39,8 @@ class DeviceState:
         self.status_blocks: MappedPool = MappedPool(allocator, status.STATUS_WORDS, 64)
         self.output_blocks: MappedPool = MappedPool(allocator, status.OUTPUT_WORDS, 1)
         self.mailboxes: MappedPool = MappedPool(allocator, status.MAILBOX_WORDS, 16)
+        #: For kernels that allocate. None stands for the default.
+        self.heap_size: int | None = None
         #: The `hal.Device` that stands for it.
         self.public: Any = None
         self.lost: Failure | None = None

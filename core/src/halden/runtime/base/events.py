@@ -83,7 +83,10 @@ def describe(command: Command, copy: str = "copy") -> Label:
             info = function.info
             place = info.location.file, info.location.line
             size = None if info.spread else info.group_size
-            return _kernel(info.name, *place, command.shape, size)
+            shape = command.shape
+            if info.allocates:
+                shape = tuple(command.words[info.first_words[info.passed] :][: info.rank])
+            return _kernel(info.name, *place, shape, size)
         case Dispatch(function):
             grid = "indirect" if isinstance(command.grid, int) else str(command.grid)
             return Label("kernel", function.export.name, {"grid": grid})

@@ -80,6 +80,8 @@ def read_error(block: list[int]) -> KernelError:
     work_item = tuple(block[status.WORK_ITEM : status.WORK_ITEM + info.rank])
     if info.spread and info.group_size:
         work_item = *work_item[:-1], work_item[-1] // info.group_size[-1]
+    if info.allocates and block[status.SITE] != status.LOOP_LIMIT_SITE:
+        values, work_item = values[: -info.rank], values[-info.rank :]
     lines = [
         render(site, values) or site.exception,
         f"in kernel {info.name!r}, work item {work_item} (most recent call last):",

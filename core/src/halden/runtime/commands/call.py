@@ -10,6 +10,7 @@ from halden.compiler.signature import MAX_RANK
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import Shape
 from halden.runtime.base.sizes import Int64
+from halden.runtime.commands import heaps
 from halden.runtime.commands.arguments import SCALAR_KEYS, launch_shape
 from halden.runtime.commands.borrowing import Borrowed
 from halden.runtime.commands.compound import FOREIGN, Fields
@@ -79,11 +80,11 @@ class Caller:
         step = variant.step(leaves, shape)
         if step is None:
             return
-        if borrowed is None:
-            issue(queue, step)
-        else:
+        if borrowed is not None:
             step.owners = borrowed.owners
-            borrowed.give_back(issue(queue, step), variant.formals)
+        work = heaps.launch(queue, step) if variant.allocates else issue(queue, step)
+        if borrowed is not None:
+            borrowed.give_back(work, variant.formals)
 
     def prepare(
         self,

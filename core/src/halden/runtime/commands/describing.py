@@ -61,7 +61,15 @@ class Description:
             raise
         finally:
             self._records.clear()
-        return None if self._discovered else translation
+        if self._discovered:
+            return None
+        info = translation.kernel.info
+        if info.allocates and (count := len(info.word_types) - 1 - info.rank) > MAX_WORDS:
+            raise ValueError(
+                f"{info.name}: its arguments and its heap take {count} words, and the limit is "
+                f"{MAX_WORDS}; put numbers in an array, or arrays of one shape in a larger one"
+            )
+        return translation
 
     def _noting(self, leaves: list[Any]) -> Iterator[Any]:
         arrays = [leaf.layout if isinstance(leaf, View) else leaf for leaf in leaves]

@@ -127,8 +127,10 @@ def _open(uri: str) -> DeviceState:
         if plain not in _natives:
             _natives[plain] = factory.open(factory.describe(ordinal))
         native = _natives[plain]
-        limit = _memory_limit(native.info.limits.memory)
+        limit = _read_size("HALDEN_MEMORY_LIMIT", native.info.limits.memory)
+        heap_size = _read_size("HALDEN_HEAP_SIZE", native.info.limits.memory)
         state = DeviceState(canonical, driver, native, make_allocator(native), command_buffers)
+        state.heap_size = heap_size
         streams_of[state] = Streams(state, int(streams))
         pools = pools_of[state] = {kind: Pool(state, kind) for kind in typing.get_args(MemoryKind)}
         if limit is not None:
@@ -140,15 +142,15 @@ def _open(uri: str) -> DeviceState:
     return _by_uri[canonical]
 
 
-def _memory_limit(total: int) -> int | None:
-    text = settings.read("HALDEN_MEMORY_LIMIT")
-    limit = settings.parse_size(text, "HALDEN_MEMORY_LIMIT", total) if text else None
-    if limit is not None and limit <= 100:
+def _read_size(name: str, total: int) -> int | None:
+    text = settings.read(name)
+    size = settings.parse_size(text, name, total) if text else None
+    if size is not None and size <= 100:
         raise ValueError(
-            f"HALDEN_MEMORY_LIMIT is {text!r}, which is {limit} bytes; give a unit, as in '8GiB' "
-            "or '80%', or leave it unset"
+            f"{name} is {text!r}, which is {size} bytes; give a unit, as in '8GiB' or '80%', "
+            "or leave it unset"
         )
-    return limit
+    return size
 
 
 def _parse(uri: str) -> tuple[str, int, dict[str, str]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from halden import backend
 from halden.backend import Launch, Recording, Table
+from halden.compiler.signature import ArrayType
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.commands.arguments import ScalarSlot
 from halden.runtime.commands.slots import SLOT_ADDRESS, SlotStorage
@@ -113,8 +114,8 @@ def _lay_out(step: Step) -> tuple[backend.Command, tuple[int, ...], tuple[tuple[
     words = [use.address + use.layout.low for use in step.uses]
     if isinstance(step, LaunchStep):
         info, given = step.variant.info, (0, *step.words)
-        pairs = zip(info.first_words, step.variant.formals, strict=True)
-        places = [first for first, formal in pairs if formal.words >= 0]
+        pairs = zip(info.first_words, info.parameters, strict=True)
+        places = [first for first, each in pairs if isinstance(each.type, ArrayType)]
         patches = [(n, w.number + 1) for n, w in enumerate(given) if isinstance(w, ScalarSlot)]
         patches.append((0, 0))
         values = tuple(0 if isinstance(word, ScalarSlot) else word for word in given)

@@ -13,9 +13,10 @@ from halden.runtime.base import ranges
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.events import Label, describe_recording
 from halden.runtime.base.layout import dense
-from halden.runtime.commands import executable, strided_moves
+from halden.runtime.commands import executable, heaps, strided_moves
 from halden.runtime.commands.plan import Plan
 from halden.runtime.commands.slots import Slots, SlotStorage
+from halden.runtime.memory.elements import Memory
 from halden.runtime.ordering.issue import DeviceWork, Step, issue
 from halden.runtime.ordering.operation import Operation
 from halden.runtime.ordering.queue_state import QueueState
@@ -45,6 +46,10 @@ class Replay:
             raise TypeError("bindings must be a list, with one entry for each slot")
         slots = self._slots
         leaves = slots.leaves(bindings) if bindings or slots.splitters else ()
+        if slots.working:
+            leaves = list(leaves)
+            for number, view in slots.working.items():
+                leaves.insert(number, Memory(heaps.borrow(queue.stream, view.layout)))
         # Kept to the end, since placing one array of a context could otherwise evict another.
         placed: list[Any] = [slots.place(self._device, n, leaves[n]) for n in range(len(leaves))]
         operations: list[Operation] = []
@@ -127,6 +132,11 @@ def _bind(placed: list[Any], view: View) -> View:
     return View(binding.storage, binding.offset + view.offset, view.layout)
 
 
+def _is_working(storage: Storage) -> bool:
+    """Such memory counts as only read, for the reason that `heaps` gives."""
+    return isinstance(storage, SlotStorage) and storage.number in storage.owner.working
+
+
 def _is_delicate(step: Step) -> bool:
     checked = isinstance(step.command(), Copy | Dispatch) or strided_moves.is_copy(step)
     return checked and any(isinstance(use.storage, SlotStorage) for use in step.uses)
@@ -142,10 +152,11 @@ def _footprint(steps: list[Step]) -> list[tuple[View, Mode, str]]:
     touched: dict[tuple[Storage, bool], ranges.Ranges] = {}
     for step in steps:
         for use in step.uses:
-            known = ranges.add(touched.get((use.storage, use.writes), ()), use.low, use.high)
+            key = use.storage, use.writes and not _is_working(use.storage)
+            known = ranges.add(touched.get(key, ()), use.low, use.high)
             if len(known) > _MAX_RANGES:
                 known = ranges.add(known, known[-2][0], known[-1][1])
-            touched[use.storage, use.writes] = known
+            touched[key] = known
     footprint = []
     for (storage, writes), known in touched.items():
         name = storage.name if isinstance(storage, SlotStorage) else "a recorded array"

@@ -37,6 +37,8 @@ class Slots:
         self.units: list[int] = []
         #: The parameters that each scalar is passed to.
         self.formals: dict[int, set[Formal]] = {}
+        #: The slots that no binding fills, by number. Each submission borrows memory for them.
+        self.working: dict[int, View] = {}
 
     def add(self, device: DeviceState, kind: Layout | ScalarType, name: str) -> Any:
         """The view that stands for an array, or the `ScalarSlot` for a number."""
@@ -48,12 +50,21 @@ class Slots:
             return View(SlotStorage(device, self, number), 0, kind)
         return ScalarSlot(self, number, kind)
 
+    def working_memory(self, device: DeviceState, layout: Layout) -> View:
+        """The one slot of a layout, for contents that no later submission needs."""
+        for view in self.working.values():
+            if view.layout.matches(layout):
+                return view
+        number = len(self.kinds)
+        self.working[number] = self.add(device, layout, "the heap")
+        return self.working[number]
+
     def truncate(self, count: int) -> None:
         """Forgets the parts of a record whose slot could not be made."""
         del self.kinds[count:], self.names[count:], self.units[count:]
 
     def leaves(self, bindings: Sequence[Any]) -> Sequence[Any]:
-        """The arrays and scalars of a submission, one for each of `kinds`."""
+        """The arrays and scalars of a submission, one for each of `kinds` but the `working`."""
         count, given = len(self.splitters), len(bindings)
         if given != count:
             raise ValueError(f"the command buffer has {count} slots, but got {given} bindings")

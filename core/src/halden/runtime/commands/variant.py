@@ -74,8 +74,8 @@ class Formal:
 class Variant:
     __slots__ = (
         "__weakref__", "_absent", "_aim", "_attributes", "_fire", "_floats", "_ints", "_items",
-        "_shape", "_stream", "device", "extents", "formals", "function", "info", "launch", "needs",
-        "patterns",
+        "_shape", "_stream", "allocates", "device", "extents", "formals", "function", "info",
+        "launch", "needs", "patterns",
     )  # fmt: skip
 
     _items: list[Any]
@@ -96,7 +96,9 @@ class Variant:
         self.extents: tuple[Any, ...] | None = tuple(sorted(extents)) or None
         #: For a call with more than arrays and numbers, what its arguments look like.
         self.patterns: list[Any] | None = None
-        self.formals: list[Formal] = [Formal(info.name, each) for each in info.parameters]
+        self.formals: list[Formal] = [Formal(info.name, p) for p in info.parameters[: info.passed]]
+        #: If so, a step lacks the last parameters, and only `heaps` can launch or record it.
+        self.allocates: bool = info.allocates
         calls_host = Feature.HOSTCALL in info.features
         self.needs: Int64 = STATUS | OUTPUT * info.prints | MAILBOX * calls_host
         self._items, self._attributes, self._absent = [

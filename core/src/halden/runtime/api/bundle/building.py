@@ -74,6 +74,11 @@ def _translate(name: str, kernel: PythonKernel, signature: Signature) -> Transla
             f"{len(parameters)} parameters: {', '.join(parameters)}"
         )
     translation = translate(kernel, signature)
+    if translation.kernel.info.allocates:
+        raise UnsupportedError(
+            f"{name} allocates an array whose length is known only at run time, which a bundle "
+            "cannot do; pass an array as working space, or call the kernel from its source"
+        )
     for site in translation.kernel.info.sites:
         if site.function is not None:
             frame = site.frames[-1]

@@ -59,7 +59,7 @@ class Overload:
     @property
     def signature(self) -> Signature:
         kinds = tuple(parameter.type for parameter in self.info.parameters)
-        return Signature(kinds, self.info.rank, self.info.group_size)
+        return Signature(kinds, self.info.rank, None if self.info.spread else self.info.group_size)
 
 
 @attrs.frozen
@@ -168,6 +168,8 @@ class _Reader:
                 raise ValueError("an overload has other parameters than its kernel")
             if any(site.function is not None for site in info.sites):
                 raise ValueError("a kernel calls a function of the process that compiled it")
+            if info.allocates:
+                raise ValueError("a kernel allocates from a heap")
             # The modules report by the id that they were compiled with, however ids are made now.
             object.__setattr__(info, "id", int(_field(overload, "id", str), 16))
             records = _field(overload, "modules", list)
