@@ -7,6 +7,7 @@ the validation layer. To run them on any Vulkan device:
 """
 
 import hashlib
+import json
 import os
 import platform
 import runpy
@@ -18,13 +19,22 @@ import pytest
 
 SHADERS = Path(__file__).with_name("shaders")
 CURRENT_MESA = "mesa-lavapipe=26.2"
+#: Debian's layer and spirv-val are older than cooperative matrices.
+CURRENT_LAYER = "vulkan-validation-layers=1.4.341"
 #: A message is logged, and then stops the process with SIGTRAP, so none goes unnoticed.
 LAYER_SETTINGS = """
-khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
-khronos_validation.disables = VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT
 khronos_validation.report_flags = error,warn,perf
 khronos_validation.debug_action = VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK
 khronos_validation.log_filename = {log}
+"""
+DEBIANS_CHECKS = """
+khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
+khronos_validation.disables = VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT
+"""
+#: The same for the current layer, which warns of the older names.
+CURRENT_CHECKS = """
+khronos_validation.validate_sync = true
+khronos_validation.check_shaders_caching = false
 """
 
 
@@ -44,19 +54,53 @@ def lavapipe(require_driver):
     return {"VK_DRIVER_FILES": os.pathsep.join(map(str, manifests)), "HALDEN_VULKAN_TARGET": None}
 
 
-@pytest.fixture(scope="session")
-def current_lavapipe(lavapipe):
-    """The same with current Mesa. conda-forge has that for x86-64, so elsewhere it is Debian's."""
-    if platform.machine() != "x86_64":
-        return lavapipe
+def install(package):
+    """The prefix of a package from conda-forge."""
     conda_forge = runpy.run_path(Path(__file__).parents[1] / "conda_forge.py")
-    prefix = conda_forge["cache_directory"]("halden-tests") / CURRENT_MESA.replace("=", "-")
+    prefix = conda_forge["cache_directory"]("halden-tests") / package.replace("=", "-")
     try:
-        conda_forge["install"](CURRENT_MESA, prefix)
+        conda_forge["install"](package, prefix)
     except conda_forge["InstallError"] as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-    (manifest,) = prefix.glob("share/vulkan/icd.d/lvp_icd*.json")
-    return {**lavapipe, "VK_DRIVER_FILES": manifest}
+    return prefix
+
+
+@pytest.fixture(scope="session")
+def current_lavapipe(lavapipe):
+    """The same with current Mesa. conda-forge has that for x86-64, so elsewhere it is Debian's.
+
+    Its matrices are hidden, since Debian's layer objects to an extension that it does not know.
+    """
+    if platform.machine() != "x86_64":
+        return lavapipe
+    (manifest,) = install(CURRENT_MESA).glob("share/vulkan/icd.d/lvp_icd*.json")
+    return {**lavapipe, "VK_DRIVER_FILES": manifest, "HALDEN_VULKAN_TARGET": "-matrices"}
+
+
+@pytest.fixture(scope="session")
+def current_validator():
+    """A current spirv-val, which comes with Mesa."""
+    if platform.machine() != "x86_64":
+        pytest.skip("conda-forge has current Mesa only for x86-64")
+    return install(CURRENT_MESA) / "bin" / "spirv-val"
+
+
+@pytest.fixture(scope="session")
+def lavapipe_with_matrices(current_lavapipe, current_validator, tmp_path_factory):
+    """Current Mesa with nothing hidden, under a current layer."""
+    prefix = install(CURRENT_LAYER)
+    # The packaged manifest leaves its library to the search path, where Debian's is found.
+    manifest = json.loads(next(prefix.glob("share/vulkan/explicit_layer.d/*.json")).read_text())
+    manifest["layer"]["library_path"] = str(prefix / "lib" / manifest["layer"]["library_path"])
+    folder = tmp_path_factory.mktemp("layer")
+    (folder / "validation.json").write_text(json.dumps(manifest))
+    return {
+        **current_lavapipe,
+        "HALDEN_VULKAN_TARGET": None,
+        "VK_LAYER_PATH": folder,
+        # NumPy would load the system's first, which may be too old for the layer.
+        "LD_PRELOAD": prefix / "lib" / "libstdc++.so.6",
+    }
 
 
 @pytest.fixture
@@ -66,9 +110,8 @@ def validated(lavapipe, run_command, require_program, tmp_path):
     The test fails on any message from the layer, and if spirv-val refuses a module that the
     plugin wrote. It gives the finished process and the number of such modules.
     """
-    validator = require_program("spirv-val")
+    debians_validator = require_program("spirv-val")
     log, modules = tmp_path / "validation.log", tmp_path / "modules"
-    (tmp_path / "vk_layer_settings.txt").write_text(LAYER_SETTINGS.format(log=log))
     settings = {
         **lavapipe,
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
@@ -77,8 +120,10 @@ def validated(lavapipe, run_command, require_program, tmp_path):
         "HALDEN_VULKAN_DUMP": modules,
     }
 
-    def run(*argv, env=None, timeout=100):
+    def run(*argv, env=None, timeout=100, validator=debians_validator):
         env = {**settings, **(env or {})}
+        checks = CURRENT_CHECKS if "VK_LAYER_PATH" in env else DEBIANS_CHECKS
+        (tmp_path / "vk_layer_settings.txt").write_text(checks + LAYER_SETTINGS.format(log=log))
         done = run_command(*argv, env=env, timeout=timeout, cwd=tmp_path, check=False)
         output = done.stdout + done.stderr
         assert log.exists(), f"the layer was not loaded: install vulkan-validationlayers\n{output}"

@@ -73,7 +73,7 @@ def test_the_suite_fails_a_device_that_flushes_without_saying_so(
 
 def test_subgroups_and_untaken_reads_on_current_mesa_as_vulkan_1_2(validated, current_lavapipe):
     files = [HERE / "on_device" / name for name in ("test_subgroups.py", "test_untaken_reads.py")]
-    env = {**current_lavapipe, "HALDEN_VULKAN_TARGET": "-vulkan13"}
+    env = {**current_lavapipe, "HALDEN_VULKAN_TARGET": "-vulkan13-matrices"}
     done, _ = validated(*PYTEST, *ON_DEVICE, *files, env=env)
     assert passed(done) >= 7
 

@@ -1,8 +1,8 @@
 """Writes halden_vulkan/spirv/grammar.py from Khronos' machine-readable SPIR-V grammar.
 
-    python plugins/vulkan/tools/generate_grammar.py /usr/include/spirv/unified1
+    python plugins/vulkan/tools/generate_grammar.py PREFIX/include/spirv/unified1
 
-The folder is part of SPIRV-Headers (Debian's `spirv-headers`).
+The folder is part of SPIRV-Headers 1.4.350 or newer (conda-forge's `spirv-headers`).
 """
 
 import json
@@ -18,7 +18,7 @@ OUTPUT = Path(__file__).resolve().parents[1] / "src" / "halden_vulkan" / "spirv"
 SKIPPED_CLASSES = {
     "@exclude", "Derivative", "Device-Side_Enqueue", "Group", "Pipe", "Primitive", "Reserved",
 }  # fmt: skip
-VENDOR_NAME = re.compile(r"(INTEL|AMD|NV|NVX|ARM|QCOM)$")
+VENDOR_NAME = re.compile(r"(INTEL|ALTERA|AMDX?|NVX?|ARM|QCOM|VALVE)$")
 SHORT_KINDS = {
     "IdResultType": "type",
     "IdResult": "result",

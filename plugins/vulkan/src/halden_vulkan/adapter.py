@@ -58,6 +58,10 @@ _CAPABILITIES = {
     "shaderSharedFloat32AtomicAdd": (),
     "shaderBufferFloat64AtomicAdd": ("AtomicFloat64AddEXT",),
     "shaderSharedFloat64AtomicAdd": (),
+    "shaderFloatControls2": ("FloatControls2",),
+    "cooperativeMatrix": ("CooperativeMatrixKHR",),
+    "shaderBFloat16Type": ("BFloat16TypeKHR",),
+    "shaderBFloat16CooperativeMatrix": ("BFloat16CooperativeMatrixKHR",),
 }
 _SUBGROUP_CAPABILITIES = {
     vk.SUBGROUP_FEATURE_BASIC_BIT: "GroupNonUniform",
@@ -82,16 +86,32 @@ _FLOAT_CONTROLS = {
 }
 _ATOMIC_FLOAT = "VK_EXT_shader_atomic_float"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_FLOAT_CONTROLS_2 = "VK_KHR_shader_float_controls2"
+_MATRICES = "VK_KHR_cooperative_matrix"
+_BFLOAT16 = "VK_KHR_shader_bfloat16"
 MEMORY_BUDGET = "VK_EXT_memory_budget"
 #: Enabled wherever they are offered. Vulkan demands that of the last, which MoltenVK has.
 _EXTENSIONS = (
     _ATOMIC_FLOAT,
     _SIZE_CONTROL,
+    _FLOAT_CONTROLS_2,
+    _MATRICES,
+    _BFLOAT16,
     MEMORY_BUDGET,
     "VK_KHR_shader_non_semantic_info",
     "VK_KHR_portability_subset",
 )
+#: What a kernel with cooperative matrices needs.
+_MATRIX_FEATURES = frozenset(
+    {
+        "cooperativeMatrix",
+        "computeFullSubgroups",
+        "vulkanMemoryModel",
+        "vulkanMemoryModelDeviceScope",
+    }
+)
 _APPLE_VENDOR_ID = 0x106B
+_NVIDIA_VENDOR_ID = 0x10DE
 
 
 def version_text(version: int) -> str:
@@ -126,6 +146,9 @@ class Adapter:
         if self.version >= VULKAN_1_3:
             # It is part of that version, and its structures may not go beside the version's own.
             names.discard(_SIZE_CONTROL)
+        if self.properties.vendorID != _NVIDIA_VENDOR_ID:
+            # Only `Target.contract` uses it.
+            names.discard(_FLOAT_CONTROLS_2)
         self.extensions = [
             name for name in _EXTENSIONS if name in names and not self._hidden.covers(name)
         ]
@@ -150,6 +173,12 @@ class Adapter:
             extended.append(vk.PhysicalDeviceShaderAtomicFloatFeaturesEXT())
         if _SIZE_CONTROL in self.extensions:
             extended.append(vk.PhysicalDeviceSubgroupSizeControlFeatures())
+        if _FLOAT_CONTROLS_2 in self.extensions:
+            extended.append(vk.PhysicalDeviceShaderFloatControls2Features())
+        if _MATRICES in self.extensions:
+            extended.append(vk.PhysicalDeviceCooperativeMatrixFeaturesKHR())
+        if _BFLOAT16 in self.extensions:
+            extended.append(vk.PhysicalDeviceShaderBfloat16FeaturesKHR())
         self.feature_chain = chain(vk.PhysicalDeviceFeatures2(), *extended)
         self.api.vkGetPhysicalDeviceFeatures2(self.handle, self.feature_chain)
         self._hidden.edit(self.feature_chain.features, *extended)
@@ -223,6 +252,11 @@ class Adapter:
     def is_lavapipe(self) -> bool:
         return bool(self._v12.driverID == vk.DRIVER_ID_MESA_LLVMPIPE)
 
+    @property
+    def has_matrices(self) -> bool:
+        """Whether kernels can use cooperative matrices, in full subgroups of the declared width."""
+        return self.features >= _MATRIX_FEATURES and self.subgroups.usable
+
     def _has_control(self, control: str, width: int) -> bool:
         return bool(getattr(self._v12, f"{_FLOAT_CONTROLS[control]}{width}"))
 
@@ -286,6 +320,7 @@ class Adapter:
             fadd64=has({"shaderBufferFloat64AtomicAdd", "shaderSharedFloat64AtomicAdd"}),
             fma=self._is_nvidia,
             ieee=self.is_lavapipe,
+            contract=self._is_nvidia and has({"shaderFloatControls2"}),
             push256=limits.maxPushConstantsSize >= 256,
             group256=self._max_group_items >= 256,
             grid31=limits.maxComputeWorkGroupCount[0] >= 2**31 - 1,

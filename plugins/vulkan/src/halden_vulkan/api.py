@@ -127,6 +127,6 @@ def listed(element: Any, command: Any, *arguments: Any) -> list[Any]:
     """The results of a command that is called once for their count and again for them."""
     count = ctypes.c_uint32()
     command(*arguments, count, None)
-    results = (element * count.value)()
+    results = array(element, (element() for _ in range(count.value)))
     command(*arguments, count, results)
     return list(results[: count.value])

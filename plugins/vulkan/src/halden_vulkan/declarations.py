@@ -37,6 +37,9 @@ COMMAND_BUFFER_LEVEL_SECONDARY = 1
 COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
 COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT = 4
 COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
+COMPONENT_TYPE_BFLOAT16_KHR = 1000141000
+COMPONENT_TYPE_FLOAT16_KHR = 0
+COMPONENT_TYPE_FLOAT32_KHR = 1
 DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
 DESCRIPTOR_TYPE_UNIFORM_BUFFER = 6
 DRIVER_ID_MESA_LLVMPIPE = 13
@@ -67,6 +70,7 @@ QUERY_RESULT_WAIT_BIT = 2
 QUERY_TYPE_TIMESTAMP = 2
 QUEUE_COMPUTE_BIT = 2
 QUEUE_GRAPHICS_BIT = 1
+SCOPE_SUBGROUP_KHR = 3
 SEMAPHORE_TYPE_TIMELINE = 1
 SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY = 0
 SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 1
@@ -236,6 +240,24 @@ class ComputePipelineCreateInfo(Tagged):
         ("layout", c.c_uint64),
         ("basePipelineHandle", c.c_uint64),
         ("basePipelineIndex", c.c_int32),
+    )
+
+
+class CooperativeMatrixPropertiesKHR(Tagged):
+    __slots__ = ()
+    tag = 1000506001
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("MSize", c.c_uint32),
+        ("NSize", c.c_uint32),
+        ("KSize", c.c_uint32),
+        ("AType", c.c_int32),
+        ("BType", c.c_int32),
+        ("CType", c.c_int32),
+        ("ResultType", c.c_int32),
+        ("saturatingAccumulation", c.c_uint32),
+        ("scope", c.c_int32),
     )
 
 
@@ -472,6 +494,17 @@ class MemoryRequirements(c.Structure):
     )
 
 
+class PhysicalDeviceCooperativeMatrixFeaturesKHR(Tagged):
+    __slots__ = ()
+    tag = 1000506000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("cooperativeMatrix", c.c_uint32),
+        ("cooperativeMatrixRobustBufferAccess", c.c_uint32),
+    )
+
+
 class PhysicalDeviceFeatures2(Tagged):
     __slots__ = ()
     tag = 1000059000
@@ -698,6 +731,18 @@ class PhysicalDeviceShaderAtomicFloatFeaturesEXT(Tagged):
     )
 
 
+class PhysicalDeviceShaderBfloat16FeaturesKHR(Tagged):
+    __slots__ = ()
+    tag = 1000141000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("shaderBFloat16Type", c.c_uint32),
+        ("shaderBFloat16DotProduct", c.c_uint32),
+        ("shaderBFloat16CooperativeMatrix", c.c_uint32),
+    )
+
+
 class PhysicalDeviceShaderCorePropertiesAMD(Tagged):
     __slots__ = ()
     tag = 1000185000
@@ -718,6 +763,16 @@ class PhysicalDeviceShaderCorePropertiesAMD(Tagged):
         ("minVgprAllocation", c.c_uint32),
         ("maxVgprAllocation", c.c_uint32),
         ("vgprAllocationGranularity", c.c_uint32),
+    )
+
+
+class PhysicalDeviceShaderFloatControls2Features(Tagged):
+    __slots__ = ()
+    tag = 1000528000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("shaderFloatControls2", c.c_uint32),
     )
 
 
@@ -1378,6 +1433,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "vkGetBufferDeviceAddress": (c.c_uint64, c.c_void_p, c.POINTER(BufferDeviceAddressInfo)),
     "vkGetBufferMemoryRequirements": (None, c.c_void_p, c.c_uint64, c.POINTER(MemoryRequirements)),
     "vkGetDeviceQueue": (None, c.c_void_p, c.c_uint32, c.c_uint32, c.POINTER(c.c_void_p)),
+    "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR": (
+        c.c_int32,
+        c.c_void_p,
+        c.POINTER(c.c_uint32),
+        c.POINTER(CooperativeMatrixPropertiesKHR),
+    ),
     "vkGetPhysicalDeviceFeatures2": (None, c.c_void_p, c.POINTER(PhysicalDeviceFeatures2)),
     "vkGetPhysicalDeviceMemoryProperties": (
         None,

@@ -18,7 +18,7 @@ from halden.backend import (
     KernelInfo,
     Priority,
     Recording,
-    Stream,
+    TileSupport,
 )
 from halden_vulkan import declarations as vk
 from halden_vulkan.adapter import Adapter
@@ -59,8 +59,9 @@ class VulkanDevice(Device):
         self.context = Context(adapter, info, api)
         self.allocator = self.context.allocator
         self._submitter = Submitter()
+        self._tile_support: TileSupport | None = None
 
-    def create_stream(self, priority: Priority) -> Stream:
+    def create_stream(self, priority: Priority) -> VulkanStream:
         timeline = Timeline(self.context, next(self._queues[priority]), self._submitter)
         return VulkanStream(timeline, priority)
 
@@ -72,6 +73,15 @@ class VulkanDevice(Device):
 
     def runs(self, target: str) -> int:
         return self._target.rank(target)
+
+    def tile_support(self) -> TileSupport:
+        # Threads that race here find the same units.
+        if self._tile_support is None:
+            from halden_vulkan.matrix_units import find_units
+
+            units = find_units(self.context, lambda: self.create_stream("normal"))
+            self._tile_support = TileSupport(matrix_units=units)
+        return self._tile_support
 
     def load(self, data: bytes, exports: Sequence[Export] | None) -> Executable:
         # Most programs load no binaries, and need not import the SPIR-V checker.

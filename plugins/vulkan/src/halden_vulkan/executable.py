@@ -105,6 +105,8 @@ class VulkanExecutable(Executable):
                 )
             )
         missing = (module.capabilities - context.capabilities) | (module.extensions - _EXTENSIONS)
+        # Only generated kernels are held to the shapes and subgroups that this one demands.
+        missing |= module.capabilities & {"CooperativeMatrixKHR"}
         missing |= {
             name
             for name in module.imports

@@ -23,7 +23,8 @@ _PATTERNS = {
     "subgroups": r"subgroupSupportedOperations",
     "subgroup_control": r"subgroupSizeControl|computeFullSubgroups|VK_EXT_subgroup_size_control",
     "subnormals": r"shaderDenormPreserve\w+",
-    "float_controls": r"shader(Denorm|RoundingMode|SignedZero)\w+",
+    "float_controls": r"shader(Denorm|RoundingMode|SignedZero)\w+|VK_KHR_shader_float_controls2",
+    "matrices": r"VK_KHR_cooperative_matrix|VK_KHR_shader_bfloat16",
     "timers": r"timestampValidBits",
     "extras": r"variablePointers\w*|scalarBlockLayout|vulkanMemoryModel\w*|VK_EXT_memory_budget",
 }

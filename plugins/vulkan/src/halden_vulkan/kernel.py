@@ -31,6 +31,7 @@ from halden_vulkan.stream import VulkanStream
 
 #: After this many rounds of all its loops together, lavapipe ends each loop without a word.
 LAVAPIPE_LOOP_ROUNDS = 65535
+_SUBGROUP_CAPABILITIES = frozenset({"GroupNonUniform", "CooperativeMatrixKHR"})
 
 
 class VulkanKernel(KernelFunction):
@@ -39,7 +40,7 @@ class VulkanKernel(KernelFunction):
         self._context = context
         self._notes = binary.notes
         self._plan = codegen.Plan.from_json(binary.notes["plan"])
-        self._uses_subgroups = "GroupNonUniform" in binary.notes["capabilities"]
+        self._uses_subgroups = not _SUBGROUP_CAPABILITIES.isdisjoint(binary.notes["capabilities"])
         self._refuse_if_unfit()
         self._code = add_float_controls(binary, context.float_controls)
 

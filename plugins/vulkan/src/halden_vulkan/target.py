@@ -30,6 +30,9 @@ class Target:
     #: correctly rounded, so these two are set only for drivers on which they have been tested.
     fma: bool = False
     ieee: bool = False
+    #: Fuses a float32 product with a sum when allowed only that, keeps subnormal numbers as it
+    #: does, and rounds float32 to nearest without being told. This too is set only where tested.
+    contract: bool = False
     #: Beyond Vulkan's least limits: 256 bytes of push constants, 256 items a group, and
     #: 2**31 - 1 groups along x.
     push256: bool = False

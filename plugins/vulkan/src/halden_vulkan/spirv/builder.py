@@ -54,6 +54,15 @@ class Value:
         name = _BINARY[op][_column(self.type)]
         return self.builder.exact(self.builder.value(name, self.type, self.id, self.like(other).id))
 
+    def contractible(self, op: str, other: Value) -> Value:
+        """A float operation that the driver may fuse with another such, but not reassociate."""
+        module = self.builder.module
+        module.capabilities.add("FloatControls2")
+        module.extensions.add("SPV_KHR_float_controls2")
+        result = self.builder.value(_BINARY[op][0], self.type, self.id, other.id)
+        module.decorate(result.id, "FPFastMathMode", ENUMS["FPFastMathMode"]["AllowContract"])
+        return result
+
     def compare(self, op: str, other: Operand) -> Value:
         name = _COMPARE[op][_column(self.type)]
         return self.builder.value(name, Type.BOOL, self.id, self.like(other).id)

@@ -14,7 +14,9 @@ from halden_vulkan.spirv import approximate, subgroups
 from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
 from halden_vulkan.spirv.builder import Builder, Value, Variable
 from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
+from halden_vulkan.spirv.matrices import Sums
 from halden_vulkan.spirv.memory import Memory, Place
+from halden_vulkan.spirv.runs import WIDTH, Run, Runs
 from halden_vulkan.target import Target
 
 #: Vulkan promises this much shared memory, so a bundle's kernel may count on it.
@@ -58,6 +60,15 @@ def _gains_from_coarsening(kernel: ir.Kernel, target: Target) -> bool:
     )
 
 
+def _has_tiles(kernel: ir.Kernel) -> bool:
+    """Whether it moves large values. Only such a kernel has runs, and fuses float32."""
+    return kernel.info.spread or any(
+        isinstance(each, ir.MatrixMultiply)
+        or (isinstance(memory := walk.memory(each), ir.Global) and memory.alignment)
+        for each in walk.statements(kernel.body)
+    )
+
+
 def _variables_in_memory(body: ir.Block, inputs: Sequence[ir.Var]) -> list[ir.Var]:
     """Those that are assigned twice, or read outside the block that assigns them.
 
@@ -90,7 +101,8 @@ class _Emitter:
         self._kernel = kernel = grid.kernel
         self._group_size = grid.plan.group_size
         self.builder = builder = Builder()
-        self._arithmetic = Arithmetic(builder, target, kernel.info.fast_math)
+        has_tiles = _has_tiles(kernel)
+        self._arithmetic = Arithmetic(builder, target, kernel.info.fast_math, has_tiles)
         self.memory = Memory(builder, target, self._arithmetic, math.prod(self._group_size))
         self._values: dict[ir.Var | ir.Id, Value] = {}
         self._variables: dict[ir.Var, Variable] = {}
@@ -98,6 +110,17 @@ class _Emitter:
             isinstance(each, ir.Store | ir.Atomic) and isinstance(each.memory, ir.Global)
             for each in walk.statements(kernel.body)
         )
+
+        self._products = [
+            each for each in walk.statements(kernel.body) if isinstance(each, ir.MatrixMultiply)
+        ]
+        if self._products:
+            builder.module.use_vulkan_memory_model()
+        self._sums: dict[ir.Memory, Sums] = {}
+        searched = kernel.body if has_tiles else ()
+        self._runs = Runs(searched, _variables_in_memory(searched, kernel.words))
+        #: The components so far of each run that has begun, by their place in its vector.
+        self._vectors: dict[Run, dict[int, Value]] = {}
 
         self._extra = extra = grid.plan.extra_words
         self.pushes_extra = extra < target.push_words
@@ -120,13 +143,7 @@ class _Emitter:
 
     def _start(self) -> None:
         kernel = self._kernel
-        needs_integers = {
-            each.memory
-            for each in walk.statements(kernel.body)
-            if isinstance(each, ir.Atomic) and not self.memory.is_native(each.op, each.memory.type)
-        }
-        for scratch in kernel.scratch:
-            self.memory.declare(scratch, as_integer=scratch in needs_integers)
+        self._declare_scratch()
         self._declare(kernel.body, kernel.words)
         read = walk.reads(kernel.body)
         for index, word in enumerate(kernel.words):
@@ -134,6 +151,22 @@ class _Emitter:
                 self._values[word] = self._word(index).bits_as(self._arithmetic.register(word.type))
         for place in sorted((each for each in read if isinstance(each, ir.Id)), key=repr):
             self._values[place] = self._id(place).to(Type.I64)
+
+    def _declare_scratch(self) -> None:
+        needs_integers = {
+            each.memory
+            for each in walk.statements(self._kernel.body)
+            if isinstance(each, ir.Atomic) and not self.memory.is_native(each.op, each.memory.type)
+        }
+        units = {each.memory: each.unit for each in self._products}
+        wide = self._runs.arrays | {m.memory for s in self._products for m in (s.left, s.right)}
+        # Those that must be aligned to 16 bytes go first, so that they need no padding.
+        for scratch in sorted(self._kernel.scratch, key=lambda each: each not in wide):
+            if scratch in units:
+                self._sums[scratch] = Sums(self.builder, scratch, units[scratch])
+            else:
+                width = WIDTH if scratch in wide and self._runs.fits_vectors(scratch) else 1
+                self.memory.declare(scratch, scratch in needs_integers, width)
 
     def _declare(self, body: ir.Block, inputs: Sequence[ir.Var]) -> None:
         for variable in _variables_in_memory(body, inputs):
@@ -221,9 +254,39 @@ class _Emitter:
     # Statements
 
     def _block(self, block: ir.Block) -> None:
-        for statement in block:
-            if self.builder.reachable:
+        runs = self._runs.within(block)
+        for position, statement in enumerate(block):
+            if not self.builder.reachable:
+                return
+            if run := runs.get(position):
+                self._in_run(statement, run, run.components[position])
+            else:
                 self._statement(statement)
+
+    def _in_run(self, s: ir.Statement, run: Run, component: int) -> None:
+        parts = self._vectors.setdefault(run, {})
+        if isinstance(s, ir.Load):
+            if not parts:
+                parts.update(enumerate(self.memory.load_vector(self._vector_place(run))))
+            self._assign(s.target, parts.pop(component))
+        else:
+            assert isinstance(s, ir.Store)
+            parts[component] = self._evaluator()(s.value)
+            if len(parts) == run.width:
+                values = [parts.pop(each) for each in range(run.width)]
+                self.memory.store_vector(self._vector_place(run), values)
+
+    def _vector_place(self, run: Run) -> Place:
+        memory, start, value = run.memory, run.start, self._evaluator()
+        if isinstance(memory, ir.Global):
+            address = value(memory.address) + start.constant * memory.type.size
+            return self.memory.vector_at_address(address, memory.type, run.width)
+        first = self.builder.constant(0, Type.I32)
+        for term, factor in start.terms.items():
+            first += value(term).to(Type.I32) * factor
+        # With the constant added last, a driver can make it part of the instruction.
+        index = (first >> 2) + (first.like(start.constant) >> 2)
+        return self.memory.entry(memory, index)
 
     def _assign(self, target: ir.Var, value: Value) -> None:
         if target in self._variables:
@@ -236,6 +299,14 @@ class _Emitter:
         match s:
             case ir.Assign():
                 self._assign(s.target, value(s.value))
+            case ir.Load() if s.memory in self._sums:
+                self._assign(
+                    s.target, memory.load(self._sums[s.memory].element(s.offset), Type.F32)
+                )
+            case ir.Store() if s.memory in self._sums:
+                memory.store(self._sums[s.memory].element(s.offset), Type.F32, value(s.value))
+            case ir.MatrixMultiply():
+                self._sums[s.memory].add_product(s, memory, value)
             case ir.Load():
                 place = self._place(s.memory, value(s.offset))
                 self._assign(s.target, memory.load(place, s.memory.type))
@@ -295,6 +366,8 @@ class _Emitter:
         builder = self.builder
         spaces = ("WorkgroupMemory", "UniformMemory")[: 1 + self._writes_global]
         group = builder.enum("Scope", "Workgroup")
+        if builder.module.has_vulkan_memory_model:
+            spaces += ("MakeAvailable", "MakeVisible")
         semantics = builder.enum("MemorySemantics", "AcquireRelease", *spaces)
         builder.emit("ControlBarrier", group, group, semantics)
 

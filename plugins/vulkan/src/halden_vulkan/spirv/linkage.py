@@ -37,6 +37,9 @@ def add_float_controls(binary: Binary, controls: Sequence[tuple[str, int]]) -> b
     """The module with each of the device's float controls that concerns a width that it uses."""
     notes, code = binary.notes, binary.code
     wanted = [(name, width) for name, width in controls if width in notes["float_widths"]]
+    if "FloatControls2" in notes["capabilities"]:
+        # Under this mode NVIDIA's driver fuses nothing. `Target.contract` promises its effect.
+        wanted = [each for each in wanted if each != ("RoundingModeRTE", 32)]
     capabilities = b"".join(
         struct.pack("=2I", 2 << 16 | _OP_CAPABILITY, FLOAT_CONTROLS[name][0])
         for name in sorted({name for name, _ in wanted})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -34,12 +34,19 @@ class Place:
     cell: Type
     #: If the cell is shared with other elements, the element's first bit.
     shift: Value | None = None
+    #: The memory operands of a load or store.
+    access: tuple[int, ...] = ()
+    #: If more than 1, the pointer is to a vector of so many cells.
+    width: int = 1
 
-    @property
-    def access(self) -> tuple[int, ...]:
-        """The memory operands of a load or store."""
-        aligned = ENUMS["MemoryAccess"]["Aligned"], self.cell.size
-        return aligned if self.storage == _GLOBAL else ()
+
+@attrs.frozen
+class _Array:
+    """A variable whose *entries* are cells, or vectors of `width` cells."""
+
+    variable: int
+    cell: Type
+    width: int
 
 
 class Memory:
@@ -50,7 +57,7 @@ class Memory:
         self._builder = builder
         self._target = target
         self._arithmetic = arithmetic
-        self._arrays: dict[str, tuple[int, Type]] = {}
+        self._arrays: dict[str, _Array] = {}
         self.shared_bytes = 0
 
     def _cell(self, type: Type, as_integer: bool) -> Type:
@@ -68,7 +75,8 @@ class Memory:
         }
         return op == "add" and native.get(type, False)
 
-    def declare(self, scratch: ir.Scratch, as_integer: bool) -> None:
+    def declare(self, scratch: ir.Scratch, as_integer: bool, width: int = 1) -> None:
+        """A shared array of 4-byte elements may be made of vectors of `width`."""
         module, kind = self._builder.module, scratch.type
         if scratch.space == "local":
             cell = self._arithmetic.register(kind)
@@ -77,10 +85,21 @@ class Memory:
         else:
             cell = self._cell(kind, as_integer)
             length = max(-(-scratch.size * kind.size // cell.size), 1)
-            variable = module.variable("Workgroup", module.array(cell, length))
+            variable = module.variable("Workgroup", module.array(cell, length // width, width))
             self.shared_bytes += length * cell.size
         module.name(variable, scratch.name)
-        self._arrays[scratch.name] = variable, cell
+        self._arrays[scratch.name] = _Array(variable, cell, width)
+
+    def _place(
+        self, pointer: int, storage: str, cell: Type, shift: Value | None = None, width: int = 1
+    ) -> Place:
+        flags, alignment = 0, []
+        if storage == _GLOBAL:
+            flags, alignment = ENUMS["MemoryAccess"]["Aligned"], [cell.size * width]
+        if storage != "Function" and self._builder.module.has_vulkan_memory_model:
+            # In that model, barriers order only such accesses.
+            flags |= ENUMS["MemoryAccess"]["NonPrivatePointer"]
+        return Place(pointer, storage, cell, shift, (flags, *alignment) if flags else (), width)
 
     def at_address(
         self, address: Value, type: Type, as_integer: bool = False, may_be_invalid: bool = False
@@ -96,7 +115,15 @@ class Memory:
         elif cell.size < 4:
             builder.module.capabilities.add(f"StorageBuffer{cell.bits}BitAccess")
         pointer = builder.module.pointer(_GLOBAL, builder.module.scalar(cell))
-        return Place(builder.result("ConvertUToPtr", pointer, address.id), _GLOBAL, cell, shift)
+        converted = builder.result("ConvertUToPtr", pointer, address.id)
+        return self._place(converted, _GLOBAL, cell, shift)
+
+    def vector_at_address(self, address: Value, type: Type, width: int) -> Place:
+        """The address is a multiple of the vector's size."""
+        builder = self._builder
+        pointer = builder.module.pointer(_GLOBAL, builder.module.vector(type, width))
+        converted = builder.result("ConvertUToPtr", pointer, self._for_each_item(address).id)
+        return self._place(converted, _GLOBAL, type, width=width)
 
     def _for_each_item(self, address: Value) -> Value:
         """The same address, in a form that lavapipe cannot tell is the same for all items.
@@ -118,16 +145,45 @@ class Memory:
 
     def in_scratch(self, scratch: ir.Scratch, offset: Value) -> Place:
         builder = self._builder
-        variable, cell = self._arrays[scratch.name]
+        array = self._arrays[scratch.name]
+        cell = array.cell
         storage = "Function" if scratch.space == "local" else "Workgroup"
         index, shift = offset.to(Type.U32), None
         if storage == "Workgroup" and cell.size > scratch.type.size:
             byte = index * scratch.type.size
             index, shift = byte >> 2, (byte & 3) << 3
         pointer = builder.module.pointer(storage, builder.module.scalar(cell))
-        return Place(
-            builder.result("AccessChain", pointer, variable, index.id), storage, cell, shift
-        )
+        path = [index]
+        if array.width > 1:
+            path = [index >> array.width.bit_length() - 1, index & array.width - 1]
+        chain = builder.result("AccessChain", pointer, array.variable, *(each.id for each in path))
+        return self._place(chain, storage, cell, shift)
+
+    def entry_bytes(self, shared: ir.Scratch) -> int:
+        array = self._arrays[shared.name]
+        return array.cell.size * array.width
+
+    def entry(self, shared: ir.Scratch, index: Value) -> Place:
+        """A whole cell or vector of a shared array, whichever it is made of."""
+        builder, array = self._builder, self._arrays[shared.name]
+        entry = builder.module.entry_type(array.cell, array.width)
+        pointer = builder.module.pointer("Workgroup", entry)
+        chain = builder.result("AccessChain", pointer, array.variable, index.id)
+        return self._place(chain, "Workgroup", array.cell, width=array.width)
+
+    def load_vector(self, place: Place) -> list[Value]:
+        builder = self._builder
+        kind = builder.module.vector(place.cell, place.width)
+        vector = builder.result("Load", kind, place.pointer, *place.access)
+        return [
+            builder.value("CompositeExtract", place.cell, vector, n) for n in range(place.width)
+        ]
+
+    def store_vector(self, place: Place, values: Sequence[Value]) -> None:
+        builder = self._builder
+        kind = builder.module.vector(place.cell, place.width)
+        vector = builder.result("CompositeConstruct", kind, *(each.id for each in values))
+        builder.emit("Store", place.pointer, vector, *place.access)
 
     def load(self, place: Place, type: Type) -> Value:
         value = self._builder.value("Load", place.cell, place.pointer, *place.access)

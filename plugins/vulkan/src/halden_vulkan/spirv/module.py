@@ -58,6 +58,14 @@ class Module:
         #: Where the execution modes start, in words. `assemble` sets it.
         self.modes_at = 0
 
+    def use_vulkan_memory_model(self) -> None:
+        """Cooperative matrices demand it. Call this before writing any access to memory."""
+        self.capabilities.update(("VulkanMemoryModel", "VulkanMemoryModelDeviceScope"))
+
+    @property
+    def has_vulkan_memory_model(self) -> bool:
+        return "VulkanMemoryModel" in self.capabilities
+
     def new_id(self) -> int:
         self._bound += 1
         return self._bound - 1
@@ -97,8 +105,13 @@ class Module:
     def vector(self, type: Type, length: int) -> int:
         return self.declare_type("TypeVector", self.scalar(type), length)
 
-    def array(self, type: Type, length: int) -> int:
-        return self.declare_type("TypeArray", self.scalar(type), self.constant(length, Type.U32))
+    def entry_type(self, type: Type, width: int) -> int:
+        return self.vector(type, width) if width > 1 else self.scalar(type)
+
+    def array(self, type: Type, length: int, width: int = 1) -> int:
+        """Of `length` scalars, or vectors of `width`."""
+        entry = self.entry_type(type, width)
+        return self.declare_type("TypeArray", entry, self.constant(length, Type.U32))
 
     def pointer(self, storage: str, pointee: int) -> int:
         return self.declare_type("TypePointer", ENUMS["StorageClass"][storage], pointee)
@@ -159,7 +172,8 @@ class Module:
             words += instruction("Extension", *text(extension))
         words += instruction("ExtInstImport", self.glsl, *text("GLSL.std.450"))
         addressing = ENUMS["AddressingModel"]["PhysicalStorageBuffer64"]
-        words += instruction("MemoryModel", addressing, ENUMS["MemoryModel"]["GLSL450"])
+        model = ENUMS["MemoryModel"]["Vulkan" if self.has_vulkan_memory_model else "GLSL450"]
+        words += instruction("MemoryModel", addressing, model)
         compute = ENUMS["ExecutionModel"]["GLCompute"]
         words += instruction("EntryPoint", compute, self.entry, *text("main"), *self._variables)
         self.modes_at = len(words)

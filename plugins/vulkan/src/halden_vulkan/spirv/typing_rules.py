@@ -77,7 +77,7 @@ class _Checker:
         self._returns = 0
         self._rules: dict[str, Callable[[Instruction], bool]] = {
             "TypeInt": lambda i: i.operands[0] in {8, 16, 32, 64} and i.operands[1] < 2,
-            "TypeFloat": lambda i: i.operands[0] in {16, 32, 64},
+            "TypeFloat": lambda i: i.operands in ([16], [32], [64]),
             "TypeVector": lambda i: self._shape(i.ids[0]).length == 1 and 2 <= i.operands[1] <= 4,
             "TypeMatrix": lambda i: self._shape(i.ids[0]).length > 1 and 2 <= i.operands[1] <= 4,
             "TypeArray": self._array,
