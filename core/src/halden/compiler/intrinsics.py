@@ -35,9 +35,11 @@ __all__ = [
     "group_scan",
     "group_size",
     "hostcall",
+    "load",
     "local",
     "local_id",
     "shared",
+    "store",
     "subgroup_add",
     "subgroup_ballot",
     "subgroup_lane",
@@ -108,6 +110,45 @@ def shared(shape: Shape, dtype: DTypeLike) -> Any:
 def local(shape: Shape, dtype: DTypeLike) -> Any:
     """An uninitialised array of constant shape that only this work item sees."""
     return current_item("local").local(shape, dtype)
+
+
+def _overlap(
+    array: Any, start: Shape, shape: tuple[int, ...]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The part of a block that lies inside the array, as an index of the array and of the block."""
+    starts = [operator.index(each) for each in np.atleast_1d(np.array(start, object))]
+    if not array.ndim == len(starts) == len(shape):
+        raise ValueError(
+            f"the block has {len(shape)} axes and its start {len(starts)}, but the array has "
+            f"{array.ndim}"
+        )
+    outer, inner = [], []
+    for first, length, extent in zip(starts, shape, array.shape, strict=True):
+        low = max(first, 0)
+        high = max(min(first + length, extent), low)
+        outer.append(slice(low, high))
+        inner.append(slice(low - first, high - first))
+    return tuple(outer), tuple(inner)
+
+
+def load(array: Any, start: Shape, shape: Shape, fill: Any = 0) -> Any:
+    """A copy of the block of `shape` that begins at `start`, with `fill` outside the array.
+
+    A negative start lies before the array. The shape must be a constant.
+    """
+    current_item("load")
+    block = np.full(shape, _stored(fill, array.dtype))
+    outer, inner = _overlap(array, start, block.shape)
+    block[inner] = array[outer]
+    return block
+
+
+def store(array: Any, start: Shape, value: Any) -> None:
+    """Writes the part of the block `value` that lies inside the array, if it begins at `start`."""
+    current_item("store")
+    block = value if isinstance(value, np.ndarray) else np.array(value, array.dtype)
+    outer, inner = _overlap(array, start, block.shape)
+    array[outer] = block[inner]
 
 
 def barrier() -> None:

@@ -538,7 +538,7 @@ class AsyncCopy:
 class AwaitCopies:
     """Makes one *batch*, perhaps empty, of the copies that the item has started since its last.
 
-    It then waits for all its batches but the newest `pending`. Other items see them after a barrier.
+    It then waits for all its batches but the newest `pending`. Others see them after a barrier.
     """
 
     effects = Effects(synchronizes=True)

@@ -34,6 +34,8 @@ from halden.records import Feature, Frame
 
 #: The most axes of an `over=` launch or of an array argument. Groups have at most three.
 MAX_RANK = 8
+#: For all local arrays together. A GPU reserves it for every work item that can be resident.
+MAX_LOCAL_BYTES = 32 << 10
 #: Marks a field that was added to the end of a released record. Records are stored by position, and
 #: such a field is left out while it has its default, so older and newer data read alike.
 ADDED = "added"

@@ -91,8 +91,8 @@ class PreparedKernel:
             reached = {request[0] for request in waiting.values()}
             if len(reached) + finished > 1:
                 raise InvalidKernelError(
-                    f"the items of a group of {self.info.name!r} did not reach a barrier or a "
-                    "subgroup operation together"
+                    f"the items of a group of {self.info.name!r} did not reach a barrier, a "
+                    "product or a subgroup operation together"
                 )
             meeting = self._meetings[reached.pop()] if reached else None
             replies = self._exchange(meeting, waiting) if isinstance(meeting, ir.Subgroup) else {}

@@ -173,4 +173,5 @@ def _places(unit: MatrixUnit, m: int, n: int) -> _Indices:
     height, width, _ = unit.shape
     fragments = np.array([(i, j) for i in range(0, m, height) for j in range(0, n, width)])
     own = (fragments[:, None] + spanned(unit.elements)).reshape(-1, 2)
-    return np.moveaxis(spanned(unit.items)[:, None] + own, -1, 0)
+    places: _Indices = np.moveaxis(spanned(unit.items)[:, None] + own, -1, 0)
+    return places

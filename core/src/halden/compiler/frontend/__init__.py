@@ -5,6 +5,8 @@ known yet. `statements`, `loops`, `expressions` and `calls` follow the syntax, a
 `translator`. `flow` and `forms` join paths. The other modules give the meanings: `operators`,
 `comparisons`, `ufuncs` and `conversions` of numbers; `sequences`, `elements` and `assignment` of
 arrays; `objects` and `classes` of Python's object model; and each `*_calls` of a library.
+Arithmetic on whole arrays is in `elementwise`, `axis_reductions`, `products`, `shapes`, `gathering`
+and `windows`, which write their loops through `iteration`.
 """
 
 from halden.compiler.frontend.diagnostics import explain

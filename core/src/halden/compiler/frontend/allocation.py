@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import attrs
 
-from halden.compiler import dtypes, ir
+from halden.compiler import dtypes, fold, ir
 from halden.compiler.dtypes import DType
-from halden.compiler.frontend import elements, fold, turns
+from halden.compiler.frontend import elements, turns
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.values import Array, Scalar, weak
 from halden.compiler.signature import (

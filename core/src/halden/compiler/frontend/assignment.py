@@ -8,13 +8,27 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import conversions, elements, flow, fold, objects, sequences
-from halden.compiler.frontend.blocks import Block, Repeat
+from halden.compiler import fold, ir
+from halden.compiler.frontend import (
+    conversions,
+    elements,
+    elementwise,
+    gathering,
+    iteration,
+    objects,
+    sequences,
+)
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
-from halden.compiler.frontend.values import NONE, Array, Record, Scalar, Tuple, Value, kind_of
+from halden.compiler.frontend.values import (
+    Array,
+    Record,
+    Tuple,
+    Value,
+    kind_of,
+    literal,
+)
 
 #: Writes a value that has been read, converted and checked to the place that it is given.
 _Writer = Callable[[Array], None]
@@ -26,15 +40,31 @@ def assign(b: Builder, container: Value, key: Value, value: Value) -> None:
         return
     if not isinstance(container, Array):
         raise unexpected(container, "an array to write to")
-    store(b, sequences.view(b, container, key), value)
+    if gathering.applies(container, key):
+        gathering.scatter(b, container, key, value)
+    else:
+        store(b, sequences.view(b, container, key), value)
 
 
 def store(b: Builder, part: Array, value: Value) -> None:
     """Broadcasts as in NumPy. Every check comes before any store."""
-    if isinstance(value, Array) and value.shape and part.shape:
-        _copy(b, part, value)
+    of_numbers = bool(part.shape) and part.dtype.names is None
+    if elementwise.has_axes(value) and of_numbers and value.dtype.names is None:
+        elementwise.write(b, part, value)
+    elif elementwise.has_axes(value) and part.shape:
+        _copy_records(b, part, value)
+    elif of_numbers and not isinstance(value, Tuple):
+        write = _prepare_number(b, part, b.keep(value))
+        with iteration.each(b, part.shape) as place:
+            write(iteration.at(part, place.indices))
     else:
         _prepare(b, part, value)(part)
+
+
+def clear(b: Builder, value: Array) -> None:
+    """Gives a new value its first contents, which are zeros."""
+    with iteration.each(b, value.shape, creates=value.memory) as place:
+        store(b, iteration.at(value, place.indices), literal(0))
 
 
 def _prepare(b: Builder, part: Array, value: Value) -> _Writer:
@@ -55,8 +85,8 @@ def _prepare(b: Builder, part: Array, value: Value) -> _Writer:
         items = sequences.items_of(b, value)
     writers = [_prepare(b, inner, item) for item in items]
     if len(writers) == 1:
-        return lambda at: _repeat(b, at.shape[0], lambda n: writers[0](sequences.row(b, at, n)))
-    _check_extent(b, fold.index(len(writers)), part.shape[0], may_broadcast=False)
+        return functools.partial(_each_row, b, writers[0])
+    elementwise.check_extent(b, fold.index(len(writers)), part.shape[0], may_broadcast=False)
 
     def write(at: Array) -> None:
         for position, writer in enumerate(writers):
@@ -114,50 +144,12 @@ def copy_of(b: Builder, record: Array) -> Array:
     return copy
 
 
-def _copy(b: Builder, part: Array, source: Array) -> None:
-    # NumPy copies as if through a temporary. Two arguments may be views of the same memory.
-    has_scratch = any(isinstance(side.memory, ir.Scratch) for side in (part, source))
-    if part.memory == source.memory or not has_scratch:
-        if not all(isinstance(extent, ir.Const) for extent in source.shape):
-            raise Refusal(
-                f"{describe(source)} may overlap {describe(part)}, so it cannot be copied at once",
-                "copy single elements in a loop, or unpack it first, as in `r, g, b = image[y, x]`",
-            )
-        _prepare(b, part, source)(part)
-        return
-    missing = len(part.shape) - len(source.shape)
-    if missing < 0:
-        raise Refusal(f"{describe(source)} does not fit in {describe(part)}", "index more axes")
-    strides: list[ir.Expr] = [sequences.ZERO] * missing
-    for have, want, stride in zip(source.shape, part.shape[missing:], source.strides, strict=True):
-        _check_extent(b, have, want, may_broadcast=True)
-        strides.append(b.bind(fold.select(fold.compare("eq", have, 1), sequences.ZERO, stride)))
-
-    def copy(dst: Array, src: Array) -> None:
-        if dst.shape:
-            row = functools.partial(sequences.row, b)
-            _repeat(b, dst.shape[0], lambda n: copy(row(dst, n), row(src, n)))
-        else:
-            _prepare(b, dst, src)(dst)
-
-    copy(part, source.part(source.offset, part.shape, tuple(strides)))
+def _each_row(b: Builder, write: _Writer, place: Array) -> None:
+    with iteration.loops(b, place.shape[:1]) as (position,):
+        write(sequences.row(b, place, position))
 
 
-def _check_extent(b: Builder, have: ir.Expr, want: ir.Expr, may_broadcast: bool) -> None:
-    fits = fold.compare("eq", have, want)
-    if may_broadcast:
-        fits = fold.binary("or", fits, fold.compare("eq", have, 1))
-    number = functools.partial(Scalar, weak=True)
-    message = "could not broadcast ", number(have), " values into an axis of ", number(want)
-    b.check(fits, ValueError, *message)
-
-
-def _repeat(b: Builder, count: ir.Expr, body: Callable[[ir.Expr], None]) -> None:
-    counter, block = b.variable(sequences.ZERO.type, "position"), Block(b.block)
-
-    def arm() -> Value:
-        body(counter)
-        return NONE
-
-    flow.follow(b, block, arm)
-    b.emit(Repeat(block, (counter, count)))
+def _copy_records(b: Builder, part: Array, source: Array) -> None:
+    part, (source,) = elementwise.fitted(b, part, [source])
+    with iteration.loops(b, part.shape) as position:
+        store(b, iteration.at(part, position), iteration.at(source, position))

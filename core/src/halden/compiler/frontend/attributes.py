@@ -5,18 +5,19 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from halden.compiler import dtypes
+from halden.compiler import dtypes, fold
 from halden.compiler.frontend import (
+    array_calls,
     assignment,
     bfloat16,
     complex_numbers,
     conversions,
     elements,
     flow,
-    fold,
     messages,
     objects,
     sequences,
+    shapes,
     ufuncs,
 )
 from halden.compiler.frontend.builder import Builder, Handler
@@ -64,6 +65,8 @@ def attribute(b: Builder, owner: Value, name: str) -> Value:
             return Static(options[0].kind.dtype)
         if name in _OF_PYTHON_NUMBERS or (name in _OF_NUMBERS and not all(o.weak for o in options)):
             return Method(b.keep(owner), name)
+        if name in array_calls.METHODS and name != "fill" and is_numpy:
+            return Method(b.keep(owner), name)
     raise Refusal(f"{describe(owner)} has no '{name}' in a kernel")
 
 
@@ -82,6 +85,8 @@ def _of_array(b: Builder, array: Array, name: str) -> Value:
         case "T":
             shape, strides = array.shape[::-1], array.strides[::-1]
             return attrs.evolve(array, name=f"{array.name}.T", shape=shape, strides=strides)
+        case "mT" if len(array.shape) > 1:
+            return shapes.swapaxes(b, array, literal(-1), literal(-2))
         case "real" | "imag" if array.dtype.kind == "c":
             part = dtypes.stored_type(array.dtype)
             view = elements.reinterpret(b, array, part.dtype, part.size * _PARTS.index(name))
@@ -92,9 +97,12 @@ def _of_array(b: Builder, array: Array, name: str) -> Value:
             return Method(array, name)
         case "item" | "astype" | "view" if not array.shape and not array.dtype.names:
             return Method(elements.load(b, array), name)
+        case _ if name in array_calls.METHODS and not array.is_void:
+            return Method(array, name)
     raise Refusal(
         f"an array has no '{name}' in a kernel",
-        "it has shape, size, ndim, dtype, itemsize, T, real and imag; loop over its elements",
+        "it has shape, size, ndim, dtype, itemsize, T, mT, real, imag and the methods "
+        + ", ".join(sorted(array_calls.METHODS)),
     )
 
 
@@ -112,7 +120,7 @@ def _view(b: Builder, value: Number, /, dtype: Value) -> Value:
     return number(new, bfloat16.from_bits(bits) if new.is_bfloat16 else bits)
 
 
-def _astype(b: Builder, value: Number, /, dtype: Value) -> Value:
+def _astype(b: Builder, value: Number, /, dtype: Value, *, copy: Value = NONE) -> Value:
     return conversions.convert(b, value, kind_of(conversions.dtype(dtype), False))
 
 
@@ -147,12 +155,22 @@ _OF_NUMBERS: dict[str, Handler] = {
     "conj": lambda b, value, /: complex_numbers.conjugate(value),
     "conjugate": lambda b, value, /: complex_numbers.conjugate(value),
 }
-#: Each takes the builder, the receiver and the call's arguments.
-METHODS: dict[str, Handler] = {
-    **_OF_NUMBERS,
-    "copy": assignment.copy_of,
+_OF_KEYWORDS: dict[str, Handler] = {
     "get": _get,
     "items": _items,
     "keys": lambda b, keywords, /: Tuple(tuple(map(Static, keywords.names))),
     "values": lambda b, keywords, /: Tuple(keywords.items),
 }
+
+
+def handler_of(method: Method) -> Handler:
+    """It takes the builder, the receiver and the call's arguments."""
+    match method.receiver:
+        case Array(is_void=True):
+            return assignment.copy_of
+        case Array():
+            return array_calls.METHODS[method.name]
+        case Record():
+            return _OF_KEYWORDS[method.name]
+        case _:
+            return _OF_NUMBERS.get(method.name) or array_calls.METHODS[method.name]

@@ -1,7 +1,6 @@
 """bfloat16 in terms of float32, whose top 16 bits it is."""
 
-from halden.compiler import ir
-from halden.compiler.frontend import fold
+from halden.compiler import fold, ir
 from halden.compiler.signature import Type
 
 _FLOAT32_DIGITS = 24

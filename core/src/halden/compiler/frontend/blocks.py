@@ -54,3 +54,22 @@ def is_pure(items: Sequence[Item]) -> bool:
     return all(
         is_pure(i.items) if isinstance(i, Block) else isinstance(i, ir.Assign) for i in items
     )
+
+
+def freeze(block: Block) -> ir.Block:
+    statements: list[ir.Statement] = []
+    pending = list(reversed(block.items))
+    while pending:
+        match item := pending.pop():
+            case Block():
+                pending += reversed(item.items)
+            case Branch():
+                statements.append(ir.If(item.condition, freeze(item.then), freeze(item.otherwise)))
+            case Repeat(body, None):
+                statements.append(ir.Loop(freeze(body)))
+            case Repeat(body, (counter, count)):
+                statements.append(ir.For(counter, count, freeze(body)))
+            case _:
+                assert not isinstance(item, Repeat)
+                statements.append(item)
+    return tuple(statements)

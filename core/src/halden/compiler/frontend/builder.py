@@ -10,14 +10,15 @@ from typing import Protocol, TypeAlias
 
 import attrs
 
-from halden.compiler import ir
+from halden.compiler import fold, ir
 from halden.compiler.arguments import Signature
-from halden.compiler.frontend import fold
+from halden.compiler.dtypes import DType
 from halden.compiler.frontend.blocks import Block, Item
 from halden.compiler.frontend.captured import Captures
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
+    Array,
     Complex,
     Edge,
     Either,
@@ -32,6 +33,7 @@ from halden.compiler.frontend.values import (
     options_of,
 )
 from halden.compiler.signature import Field, Parameter, ScalarType, Site, Type
+from halden.compiler.tiles.nests import Notes
 from halden.compiler.translation import Options
 from halden.records import Frame
 
@@ -75,6 +77,8 @@ class Caller(Protocol):
 class Builder:
     #: Translates a call of any callable value. The translator, which follows syntax, supplies it.
     call: Caller
+    #: Takes an array of a shape and a dtype from the device's heap.
+    allocate: Callable[[tuple[ir.Expr, ...], DType], Array]
 
     def __init__(
         self, signature: Signature, options: Options, captures: Captures, position: Position
@@ -105,6 +109,20 @@ class Builder:
         self.reads = 0
         #: The attributes that each loop was last found to change, by the `id` of its names.
         self.loop_attributes: dict[int, list[tuple[Instance, str]]] = {}
+        self.notes = Notes()
+        #: Whether the open block is inside the loops of a whole-array operation.
+        self.in_nest = False
+        #: The values whose elements NumPy may not have in C order.
+        self.unordered: set[ir.Memory] = set()
+        #: The addresses of arrays on the heap.
+        self.allocated: set[ir.Var] = set()
+        #: The shape of each parameter, if known, and the extents that are to be constants.
+        self.shapes: Sequence[tuple[int, ...]] = ()
+        self.fixed_extents: set[tuple[int, int]] = set()
+        #: The parameter's number and the axis of each word that could be made a constant.
+        self.extent_words: dict[ir.Expr, tuple[int, int]] = {}
+        #: For the extent of a slice, what it is unless the slice reaches past an end.
+        self.slice_lengths: dict[ir.Expr, int] = {}
         self._definitions: dict[ir.Expr, ir.Expr] = {}
         self._incidental = False
         self._names = 0

@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from halden.compiler import ir
+from halden.compiler import fold, ir
 from halden.compiler.frontend import (
     comparisons,
     conversions,
     elements,
     flow,
-    fold,
     messages,
     objects,
     operators,

@@ -11,7 +11,9 @@ from types import FunctionType, MappingProxyType, MethodType
 
 import numpy as np
 
+from halden.compiler import fold
 from halden.compiler.frontend import (
+    array_calls,
     atomics,
     attributes,
     builtin_calls,
@@ -20,13 +22,13 @@ from halden.compiler.frontend import (
     complex_numbers,
     device_calls,
     flow,
-    fold,
     generators,
     liveness,
     math_calls,
     numpy_calls,
     objects,
     source,
+    windows,
 )
 from halden.compiler.frontend.builder import Builder, Handler, PathEnded, Position
 from halden.compiler.frontend.captured import IMMUTABLE_TYPE, constant
@@ -35,6 +37,7 @@ from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.translator import Translator
 from halden.compiler.frontend.values import (
     NONE,
+    Array,
     Bound,
     Closure,
     Iterator,
@@ -45,6 +48,7 @@ from halden.compiler.frontend.values import (
     Static,
     Tuple,
     Value,
+    check_length,
     is_none,
     kind_of,
 )
@@ -59,6 +63,8 @@ _HANDLERS: dict[int, Handler] = {
         builtin_calls,
         math_calls,
         numpy_calls,
+        array_calls,
+        windows,
         complex_numbers,
         classes,
         device_calls,
@@ -67,22 +73,10 @@ _HANDLERS: dict[int, Handler] = {
     )
     for function, handler in module.FUNCTIONS.items()
 }
-_CURES = {
-    id(function): cure
-    for functions, cure in [
-        (
-            (np.empty, np.zeros, np.ones, np.full, np.array, list),
-            "use a tuple, or `v = hal.local(shape, dtype)` and then `v[:] = value`",
-        ),
-        (
-            (np.sum, np.min, np.max, np.any, np.all),
-            "the built-in sum, min, max, any and all take a 1-d array or a generator expression",
-        ),
-        ((np.dot, np.vdot, np.inner), "write sum(p * q for p, q in zip(x, y))"),
-        ((np.mean,), "write sum(x) / len(x)"),
-    ]
-    for function in functions
-}
+#: These only read what they are given, so a list may pass for a tuple.
+_TAKING_LISTS = frozenset(
+    id(function) for module in (numpy_calls, array_calls, windows) for function in module.FUNCTIONS
+)
 _FOREIGN = (
     "numpy",
     "random",
@@ -104,6 +98,8 @@ def call(t: Translator, node: ast.Call) -> Value:
     args: tuple[Value, ...]
     if len(node.args) == 1 and isinstance(node.args[0], ast.List) and generators.reduces(callee):
         args = (t.sequence(node.args[0]),)
+    elif isinstance(callee, Static) and id(callee.value) in _TAKING_LISTS:
+        args = _with_lists(t, node.args)
     else:
         args = t.items(node.args)
     keywords: dict[str, Value] = {}
@@ -114,6 +110,17 @@ def call(t: Translator, node: ast.Call) -> Value:
                 raise Refusal(f"this call got multiple values for argument '{name}'")
             keywords[name] = item
     return apply(t, callee, args, keywords, ast.unparse(node.func))
+
+
+def _with_lists(t: Translator, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:
+    found: list[Value] = []
+    for node in nodes:
+        if isinstance(node, ast.List):
+            found.append(Tuple(_with_lists(t, node.elts)))
+        else:
+            found += [t.sequence(node)] if isinstance(node, ast.ListComp) else t.items([node])
+    check_length(len(found))
+    return tuple(found)
 
 
 def collect(t: Translator, node: generators.Comprehension) -> Value:
@@ -164,8 +171,10 @@ def apply(
         bind(b, scope, args, keywords, callee.defaults.get)
         return _inline(t, scope)
     if isinstance(callee, Method):
-        method = attributes.METHODS[callee.name]
+        method = attributes.handler_of(callee)
         _check_arguments(method, name, (b, callee.receiver, *args), keywords)
+        if isinstance(callee.receiver, Array):
+            return method(b, callee.receiver, *args, **keywords)
         return flow.dispatch(b, lambda x: method(b, x, *args, **keywords), callee.receiver)
     function = callee.value if isinstance(callee, Static) else None
     name = name or getattr(function, "__name__", "") or describe(callee)
@@ -195,15 +204,15 @@ def apply(
 
 def _cure(function: object, name: str) -> str:
     wrapped = getattr(function, "__wrapped__", None)
-    if id(function) in _CURES:
-        return _CURES[id(function)]
+    if function is list:
+        return "use a tuple, or an array from np.array() or np.zeros()"
     if "random" in name.split("."):
         return "make a generator for each work item, as in hal.Random(seed, hal.global_id(0))"
     if isinstance(wrapped, FunctionType) and not _is_foreign(wrapped):
         return "a helper needs no decorator: call the plain Python function"
     return (
-        "a kernel calls plain Python functions, and the scalar functions of math, cmath and NumPy; "
-        "hal.hostcall() runs any other on the host"
+        "a kernel calls plain Python functions, those of math and cmath, and the part of NumPy "
+        "that the manual lists; hal.hostcall() runs any other on the host"
     )
 
 

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from halden.compiler import dtypes
+from halden.compiler import dtypes, fold
 from halden.compiler.arguments import field_names, is_frozen
-from halden.compiler.frontend import fold
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from halden.compiler import intrinsics, ir, walk
-from halden.compiler.frontend import conversions, elements, flow, fold, ufuncs
+from halden.compiler import fold, intrinsics, ir, walk
+from halden.compiler.frontend import conversions, elements, flow, ufuncs
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.device_calls import group_size

@@ -8,15 +8,8 @@ from types import FunctionType
 
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import (
-    conversions,
-    elements,
-    flow,
-    fold,
-    objects,
-    ufuncs,
-)
+from halden.compiler import fold, ir
+from halden.compiler.frontend import conversions, elements, elementwise, flow, objects, ufuncs
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
@@ -56,6 +49,8 @@ def compare(b: Builder, op: ir.CompareOp, left: Value, right: Value) -> Value:
         return flow.dispatch(b, lambda x, y: _compare_numbers(b, op, x, y), left, right)
     if result := overloaded(b, f"__{op}__", f"__{REFLECTED[op]}__", left, right):
         return result
+    if elementwise.takes(left, right):
+        return elementwise.apply(b, functools.partial(compare, b, op), [left, right])
     if op not in ("eq", "ne"):
         if isinstance(left, Tuple) and isinstance(right, Tuple):
             return _order_tuples(b, op, left, right)

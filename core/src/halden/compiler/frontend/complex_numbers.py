@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from halden.compiler.frontend import conversions, flow, fold, objects
+from halden.compiler import fold
+from halden.compiler.frontend import conversions, flow, objects
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.conversions import PYTHON_COMPLEX
 from halden.compiler.frontend.values import (

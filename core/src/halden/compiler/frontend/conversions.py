@@ -5,13 +5,14 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from halden.compiler import dtypes, ir
+from halden.compiler import dtypes, fold, ir
 from halden.compiler.dtypes import DType
-from halden.compiler.frontend import bfloat16, elements, flow, fold, objects
+from halden.compiler.frontend import bfloat16, elements, flow, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
+    Array,
     Bound,
     Closure,
     Complex,
@@ -240,6 +241,13 @@ def truth(b: Builder, value: Value) -> ir.Expr:
             return fold.TRUE
         case Closure() | Bound():
             return fold.TRUE
+        case Array() if value.shape and all(extent == fold.index(1) for extent in value.shape):
+            return truth(b, value.part(value.offset))
+        case Array() if value.shape:
+            raise Refusal(
+                f"the truth value of {describe(value)} is ambiguous",
+                "use its any() or all(), or index every axis",
+            )
     raise unexpected(value, "a condition")
 
 
@@ -300,3 +308,8 @@ def dtype(value: Value, structured: bool = False) -> DType:
         if dtypes.is_number(found) or (structured and found.names and found.itemsize):
             return found
     raise Refusal(f"a kernel has no type {value.value!r}", f"use one of {_NAMES}")
+
+
+def canonical(found: DType) -> DType:
+    """The one name that kernels have for a type that NumPy chose."""
+    return dtype(Static(found))

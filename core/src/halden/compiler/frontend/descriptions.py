@@ -42,6 +42,8 @@ def describe(value: Value) -> str:
             return "a function"
         case Array(is_void=True):
             return f"a record of '{value.name}'"
+        case Array("<array>" | "<array>[...]"):
+            return f"a {len(value.shape)}-d array"
         case Array():
             return f"the {len(value.shape)}-d array '{value.name}'"
         case Static(None):
@@ -79,7 +81,7 @@ def unexpected(value: Value, wanted: str) -> Refusal:
     if isinstance(value, Array) and value.dtype.names and not value.shape:
         return Refusal(message, f"take one of its fields, as in [{value.dtype.names[0]!r}]")
     if isinstance(value, Array):
-        return Refusal(message, "a kernel works on single elements; index every axis")
+        return Refusal(message, "index every axis, or use a NumPy function that takes arrays")
     if isinstance(value, Conflict) and "a mutable" in value.first + value.second:
         return Refusal(
             message,
@@ -98,8 +100,9 @@ def unexpected(value: Value, wanted: str) -> Refusal:
     if isinstance(value, Conflict):
         return Refusal(
             message,
-            "only the numbers in a value may depend on the path taken; to alternate between "
-            "arrays, make them one with a leading axis and index that",
+            "on every path it must be a view of one array, or else have one shape and dtype and "
+            "be a copy on some; to alternate between arrays, make them one with a leading axis and "
+            "index that",
         )
     if is_big(value):
         return Refusal(

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from halden.compiler import dtypes, intrinsics, ir, status
-from halden.compiler.frontend import conversions, elements, flow, fold, sequences
+from halden.compiler import dtypes, fold, intrinsics, ir, status
+from halden.compiler.frontend import conversions, elements, flow, sequences
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
@@ -23,10 +23,8 @@ from halden.compiler.frontend.values import (
     is_none,
     weak,
 )
-from halden.compiler.signature import MAX_RANK, Type
+from halden.compiler.signature import MAX_LOCAL_BYTES, MAX_RANK, Type
 
-#: For all local arrays together. A GPU reserves it for every work item that can be resident.
-MAX_LOCAL_BYTES = 32 << 10
 #: Past any device. Each has its own limit, which the launch checks.
 _MAX_SHARED_BYTES = 1 << 30
 MAX_HOSTCALL_ARGUMENTS = status.MAILBOX_WORDS - status.MAILBOX_VALUES

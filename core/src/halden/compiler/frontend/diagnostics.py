@@ -19,10 +19,13 @@ class Refusal(Exception):  # noqa: N818
 
 
 _TO_AN_ARRAY = "write results to an array argument"
-_A_TUPLE = "use a tuple, or an array from hal.local()"
+_A_TUPLE = "use a tuple, or an array from np.array() or np.zeros()"
 _UNSUPPORTED: dict[type[ast.AST], tuple[str, str]] = {
     ast.List: ("lists", _A_TUPLE),
-    ast.ListComp: ("lists", "write sum(... for ...) or tuple(... for ...), or use hal.local()"),
+    ast.ListComp: (
+        "lists",
+        "write sum(... for ...), tuple(... for ...) or np.array([... for ...])",
+    ),
     ast.Set: ("sets", _A_TUPLE),
     ast.SetComp: ("sets", _A_TUPLE),
     ast.Dict: ("dictionaries", _A_TUPLE),

@@ -20,16 +20,20 @@ from halden.compiler.frontend import (
     source,
     uniformity,
 )
+from halden.compiler.frontend.allocation import Allocator
 from halden.compiler.frontend.builder import Builder, PathEnded, Position
 from halden.compiler.frontend.captured import Captures
-from halden.compiler.frontend.device_calls import MAX_LOCAL_BYTES
 from halden.compiler.frontend.diagnostics import Refusal, compile_error
+from halden.compiler.frontend.extents import ExtentsNeeded
 from halden.compiler.frontend.statements import KernelTranslator
 from halden.compiler.frontend.values import Scope
 from halden.compiler.signature import (
+    MAX_LOCAL_BYTES,
     KernelInfo,
 )
-from halden.compiler.translation import Options, Translation
+from halden.compiler.tiles import lowering as tiles
+from halden.compiler.tiles.nests import TileError
+from halden.compiler.translation import Float64Use, Options, Translation
 from halden.errors import CompileError
 from halden.records import Frame
 
@@ -46,7 +50,7 @@ def translate(
     """The IR of `function` for one signature, or a `CompileError` at the user's line.
 
     The arguments are for the parameters in order, keyword-only ones too. Any left out take their
-    defaults as constants.
+    defaults as constants. `shapes` has the shape of each leaf, for arithmetic on whole arrays.
     """
     if not isinstance(function, FunctionType):
         raise CompileError(f"a kernel must be a plain Python function, not {function!r}")
@@ -54,11 +58,23 @@ def translate(
     code = captures.read(function, "__code__")
     frames: tuple[Frame, ...] = (Frame(code.co_filename, code.co_firstlineno, code.co_name, ""),)
     b: Builder | None = None
+    fixed: set[tuple[int, int]] = set()
     try:
-        scope = Scope.of(source.find(function, function), function)
-        b = Builder(signature, options, captures, Position(scope, scope.node, None))
-        kernel = _kernel(KernelTranslator(b, function))
-        return Translation(kernel, captures.assumptions, float64.first_use(b, kernel))
+        found = source.find(function, function)
+        while True:
+            scope = Scope.of(found, function)
+            b = Builder(signature, options, captures, Position(scope, scope.node, None))
+            b.shapes, b.fixed_extents = shapes, fixed
+            try:
+                kernel, float64_use = _kernel(KernelTranslator(b, function))
+            except ExtentsNeeded as needed:
+                fixed |= needed.places
+            else:
+                extents = tuple((number, axis, shapes[number][axis]) for number, axis in fixed)
+                return Translation(kernel, captures.assumptions, float64_use, extents)
+    except TileError as error:
+        assert b is not None
+        b.position, message, hint = error.position, error.message, error.hint
     except Refusal as refusal:
         message, hint = refusal.message, refusal.hint
     except RecursionError:
@@ -68,7 +84,7 @@ def translate(
     )
 
 
-def _kernel(t: KernelTranslator) -> ir.Kernel:
+def _kernel(t: KernelTranslator) -> tuple[ir.Kernel, Float64Use | None]:
     b, signature = t.builder, t.builder.signature
     top = b.position
     spec = top.scope.node.args
@@ -77,6 +93,8 @@ def _kernel(t: KernelTranslator) -> ir.Kernel:
     if len(names) < len(signature.arguments):
         raise Refusal(f"it takes {len(names)} arguments, but got {len(signature.arguments)}")
 
+    allocator = Allocator(b)
+    b.allocate = allocator.allocate
     parameters.declare_launch(b)
     pairs = zip(names, signature.arguments, strict=False)
     given = {name: parameters.declare(b, name, kind) for name, kind in pairs}
@@ -84,19 +102,23 @@ def _kernel(t: KernelTranslator) -> ir.Kernel:
     with contextlib.suppress(PathEnded):
         t.body(top.scope.node)
     b.position = top
+    allocator.close()
 
     name, (location,) = t.kernel.__name__, top.frames()
     info = KernelInfo(name, tuple(b.parameters), signature.rank, signature.group_size, location)
     info = attrs.evolve(info, fast_math=b.options.fast_math)
     kernel = finishing.finish(b, info)
-    local = sum(each.size * each.type.size for each in kernel.scratch if each.space == "local")
+    declared = [each for each in kernel.scratch if each not in b.notes.values]
+    local = sum(each.size * each.type.size for each in declared if each.space == "local")
     if local > MAX_LOCAL_BYTES:
         raise Refusal(
             f"its local arrays have {local:,} bytes in all; the limit is {MAX_LOCAL_BYTES:,}",
             "make one array and pass it to the helpers, or pass a device array as working space",
         )
     _require_uniform(b, kernel)
-    return halfwords.expand(b, kernel)
+    float64_use = float64.first_use(b, kernel)
+    kernel = tiles.lower(allocator.wrap(kernel), b.notes, b.options)
+    return halfwords.expand(b, kernel), float64_use
 
 
 def _require_uniform(b: Builder, kernel: ir.Kernel) -> None:

@@ -6,19 +6,20 @@ import ast
 import functools
 from collections.abc import Sequence
 
-from halden.compiler import ir
+from halden.compiler import fold, ir
 from halden.compiler.frontend import (
     attributes,
     calls,
     comparisons,
     conversions,
     flow,
-    fold,
+    gathering,
     messages,
     objects,
     operators,
     sequences,
 )
+from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.captured import constant
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal, unsupported
@@ -53,7 +54,7 @@ def translate(t: Translator, node: ast.expr) -> Value:
         case ast.Attribute():
             return attributes.attribute(b, t.value(node.value), node.attr)
         case ast.Subscript():
-            return sequences.subscript(b, t.value(node.value), t.value(node.slice))
+            return subscript(b, t.value(node.value), key(t, node.slice))
         case ast.Slice():
             ends = (node.lower, node.upper, node.step)
             return Slice(*(NONE if end is None else t.value(end) for end in ends))
@@ -89,6 +90,21 @@ def translate(t: Translator, node: ast.expr) -> Value:
             conversion = _CONVERSIONS[node.conversion]
             return messages.text(messages.formatted(b, value, conversion, spec.value))
     raise unsupported(node)
+
+
+def key(t: Translator, node: ast.expr) -> Value:
+    """What stands in square brackets. A list there is an array of indices."""
+    if isinstance(node, ast.List):
+        return Tuple((t.sequence(node),))
+    if isinstance(node, ast.Tuple) and any(isinstance(each, ast.List) for each in node.elts):
+        return Tuple(tuple(map(t.sequence, node.elts)))
+    return t.value(node)
+
+
+def subscript(b: Builder, container: Value, index: Value) -> Value:
+    if isinstance(container, Array) and gathering.applies(container, index):
+        return gathering.gather(b, container, index)
+    return sequences.subscript(b, container, index)
 
 
 def condition(t: Translator, node: ast.expr) -> ir.Expr:

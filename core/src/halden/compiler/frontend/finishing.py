@@ -11,10 +11,9 @@ from typing import cast
 
 import attrs
 
-from halden.compiler import ir, walk
-from halden.compiler.frontend import fold
+from halden.compiler import fold, ir, walk
 from halden.compiler.frontend.accesses import Accesses
-from halden.compiler.frontend.blocks import Block, Branch, Repeat
+from halden.compiler.frontend.blocks import freeze
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.signature import KernelInfo, Parameter, Type
 from halden.records import Feature
@@ -22,7 +21,7 @@ from halden.records import Feature
 
 def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
     """`info` has the parameters' names and types, and gains all that depends on the body."""
-    body = _freeze(b.root)
+    body = freeze(b.root)
     sites: dict[int, int] = {}
     body = _prune(b, body, _needed(b, body), sites)
     body = _structure_continues(b, body)
@@ -38,27 +37,6 @@ def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
         prints=any(isinstance(statement, ir.Print) for statement in statements),
     )
     return ir.Kernel(info, tuple(b.words), body, scratch)
-
-
-def _freeze(block: Block) -> ir.Block:
-    statements: list[ir.Statement] = []
-    pending = list(reversed(block.items))
-    while pending:
-        match item := pending.pop():
-            case Block():
-                pending += reversed(item.items)
-            case Branch():
-                statements.append(
-                    ir.If(item.condition, _freeze(item.then), _freeze(item.otherwise))
-                )
-            case Repeat(body, None):
-                statements.append(ir.Loop(_freeze(body)))
-            case Repeat(body, (counter, count)):
-                statements.append(ir.For(counter, count, _freeze(body)))
-            case _:
-                assert not isinstance(item, Repeat)
-                statements.append(item)
-    return tuple(statements)
 
 
 def _result(b: Builder, statement: ir.Statement) -> object:
@@ -78,6 +56,8 @@ def _needed(b: Builder, body: ir.Block) -> set[object]:
     def visit(block: ir.Block, guard: list[object]) -> None:
         for statement in block:
             uses = [*walk.leaves(*walk.expressions(statement)), *guard]
+            if nest := b.notes.nest_of(statement):
+                uses += walk.leaves(*nest.exprs())
             if (result := _result(b, statement)) is None:
                 pending.extend(uses)
             else:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from halden.compiler import ir
-from halden.compiler.frontend import elements, fold, forms
+from halden.compiler import fold, ir
+from halden.compiler.frontend import elements, forms, iteration
 from halden.compiler.frontend.blocks import Block, Branch, is_pure
 from halden.compiler.frontend.builder import Builder, PathEnded
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.values import (
     FLOATS,
+    Array,
     Complex,
     Edge,
     Either,
@@ -26,6 +27,7 @@ from halden.compiler.frontend.values import (
 )
 
 Arm = Callable[[], Value]
+_JOINED = "which array a variable holds depends on the path taken"
 
 
 def follow(b: Builder, block: Block, arm: Arm) -> Edge | None:
@@ -49,13 +51,28 @@ def leaves_at(b: Builder, block: Block, form: forms.Form, value: Value | None) -
     return leaves
 
 
+def copy_at(b: Builder, block: Block, copies: Sequence[tuple[Array, Array | None]]) -> None:
+    """Makes `forms.copies` all at once: one's source may be another's place."""
+    places = {place.memory for place, _ in copies}
+    with iteration.inside(b, block):
+        moves = [
+            (place, iteration.copy(b, source, _JOINED) if source.memory in places else source)
+            for place, source in copies
+            if source is not None and source != place
+        ]
+        for place, source in moves:
+            iteration.move(b, place, source, _JOINED)
+
+
 def join(
     b: Builder, edges: Sequence[Edge], found: Sequence[Value | None], hint: str = ""
 ) -> Value | None:
     """The value that is `found[n]` after `edges[n]`."""
     if all(value is found[0] for value in found):
         return found[0]
-    form = forms.common([forms.form_of(value) for value in found])
+    form = forms.with_memory(b, forms.common(b, [forms.form_of(b, value) for value in found]))
+    for edge, value in zip(edges, found, strict=True):
+        copy_at(b, edge.tail, list(forms.copies(form, value)))
     pairs = zip(edges, found, strict=True)
     columns = zip(*(leaves_at(b, edge.tail, form, value) for edge, value in pairs), strict=True)
     exprs = []
@@ -102,13 +119,14 @@ def pick(b: Builder, condition: ir.Expr, first: Value, second: Value) -> Value:
     if isinstance(condition, ir.Const):
         return first if condition.value else second
     condition = b.bind(condition)
-    form = forms.common([forms.form_of(first), forms.form_of(second)])
+    form = forms.with_memory(b, forms.common(b, [forms.form_of(b, x) for x in (first, second)]))
     blocks = Block(b.block), Block(b.block)
     sides = [
         leaves_at(b, block, form, value)
         for block, value in zip(blocks, (first, second), strict=True)
     ]
-    if blocks[0].items or blocks[1].items:  # An element is loaded only on its own path.
+    # An element is loaded, and an array is copied, only on its own path.
+    if blocks[0].items or blocks[1].items or any(forms.copies(form, first)):
         edges = [Edge(Block(b.block), {}, b.heap, value) for value in (first, second)]
         b.emit(Branch(condition, edges[0].tail, edges[1].tail))
         return join_values(b, edges)

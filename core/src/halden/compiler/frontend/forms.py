@@ -5,19 +5,23 @@ differ between the paths. A number that has different types on different paths k
 with a tag, so its meaning stays Python's. There is one exception, which keeps `s = 0.0` from
 dragging float64 into a float32 sum: a Python constant adopts a NumPy float type that it meets, if
 that holds it exactly.
+
+An array that the kernel has computed has memory of its own. Where it meets another array, both are
+copied to a third, and `tiles.aliases` later makes sure that nobody can tell.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import FunctionType
 from typing import TypeAlias
 
 import attrs
 
-from halden.compiler import dtypes, ir
-from halden.compiler.frontend import bfloat16, fold, values
+from halden.compiler import dtypes, fold, ir
+from halden.compiler.frontend import bfloat16, extents, iteration, values
+from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.values import (
     Array,
@@ -85,6 +89,21 @@ class Items:
 class View:
     #: All that is fixed of it. Its offset, shape and strides are zeros.
     array: Array
+    #: Those three in turn. None stands for a leaf.
+    known: tuple[ir.Expr | None, ...]
+
+    @property
+    def shape(self) -> tuple[ir.Expr | None, ...]:
+        return self.known[1 : 1 + len(self.array.shape)]
+
+
+@attrs.frozen
+class Copied:
+    """An array whose elements each path copies. `with_memory` gives it the place for them."""
+
+    shape: tuple[ir.Expr, ...]
+    dtype: dtypes.DType
+    place: Array | None = attrs.field(default=None, eq=False)
 
 
 @attrs.frozen
@@ -115,12 +134,12 @@ class Maybe:
     form: Form | None
 
 
-Form: TypeAlias = Number | Items | View | Counting | Fixed | Maybe
+Form: TypeAlias = Number | Items | View | Copied | Counting | Fixed | Maybe
 #: A leaf is None on a path where it is never read.
 Leaves: TypeAlias = list[ir.Expr | None]
 
 
-def form_of(value: Value | None) -> Form:
+def form_of(b: Builder, value: Value | None) -> Form:
     match value:
         case None:
             return Maybe(None)
@@ -129,17 +148,21 @@ def form_of(value: Value | None) -> Form:
             constants = (values.number(x.kind, *x.exprs) for x in options if _is_constant_float(x))
             return Number(tuple((each.kind, _fits(each)) for each in options), frozenset(constants))
         case Tuple():
-            return Items(tuple(map(form_of, value.items)), value.cls)
+            return Items(tuple(form_of(b, item) for item in value.items), value.cls)
         case Record():
             finders = (value.get,) if value.discover else ()
-            return Items(tuple(map(form_of, value.items)), value.cls, value.names, finders)
+            inner = tuple(form_of(b, item) for item in value.items)
+            return Items(inner, value.cls, value.names, finders)
         case Array():
             axes = (fold.index(0),) * len(value.shape)
-            return View(attrs.evolve(value, offset=fold.index(0), shape=axes, strides=axes))
+            exprs = value.offset, *value.shape, *value.strides
+            known = (x if isinstance(x, ir.Const) or x in b.extent_words else None for x in exprs)
+            plain = attrs.evolve(value, offset=fold.index(0), shape=axes, strides=axes)
+            return View(plain, tuple(known))
         case Range():
             return Counting()
         case Partial():
-            return Maybe(form_of(value.value))
+            return Maybe(form_of(b, value.value))
         case _:
             return Fixed(value)
 
@@ -153,20 +176,22 @@ def _is_constant_float(number: values.Number) -> bool:
     return is_float and all(isinstance(expr, ir.Const) for expr in number.exprs)
 
 
-def common(forms: Sequence[Form]) -> Form:
+def common(b: Builder, forms: Sequence[Form]) -> Form:
     """The form that can stand for each of `forms`."""
-    return _adopt(functools.reduce(_join, forms))
+    return _transform(functools.reduce(functools.partial(_join, b), forms), _adopt)
 
 
-def _join(first: Form, second: Form) -> Form:
+def _join(b: Builder, first: Form, second: Form) -> Form:
     if isinstance(first, Items) and isinstance(second, Items):
-        if joined := _join_items(first, second):
+        if joined := _join_items(b, first, second):
             return joined
     elif first == second:
         return first
     if isinstance(first, Maybe) or isinstance(second, Maybe):
-        a, b = (form.form if isinstance(form, Maybe) else form for form in (first, second))
-        return Maybe(_join(a, b) if a and b else a or b)
+        x, y = (form.form if isinstance(form, Maybe) else form for form in (first, second))
+        return Maybe(_join(b, x, y) if x and y else x or y)
+    if array := _join_arrays(b, first, second):
+        return array
     if isinstance(first, Number) or isinstance(second, Number):
         first, second = _as_number(first), _as_number(second)
     if isinstance(first, Number) and isinstance(second, Number):
@@ -183,6 +208,81 @@ def _join(first: Form, second: Form) -> Form:
     return Fixed(Conflict(_describe(first), _describe(second)))
 
 
+def _join_arrays(b: Builder, first: Form, second: Form) -> Form | None:
+    if not isinstance(first, View | Copied) or not isinstance(second, View | Copied):
+        return None
+    if isinstance(first, View) and isinstance(second, View) and first.array == second.array:
+        pairs = zip(first.known, second.known, strict=True)
+        return View(first.array, tuple(x if x == y else None for x, y in pairs))
+    if not any(isinstance(x, Copied) or x.array.memory in b.notes.values for x in (first, second)):
+        return None
+    copied = _as_copied(b, first)
+    return copied if copied == _as_copied(b, second) else None
+
+
+def _as_copied(b: Builder, form: View | Copied) -> Copied | None:
+    if isinstance(form, Copied):
+        return form
+    shape = tuple(filter(None, form.shape))
+    extents.specialise(b, *shape)
+    is_fixed = len(shape) == len(form.shape) and extents.numbers(shape) is not None
+    return Copied(shape, form.array.dtype) if is_fixed and not form.array.is_void else None
+
+
+def _transform(form: Form, change: Callable[[Form], Form]) -> Form:
+    """Applies `change` to each form that has none inside it."""
+    match form:
+        case Items():
+            return attrs.evolve(form, forms=tuple(_transform(x, change) for x in form.forms))
+        case Maybe(inner):
+            return Maybe(inner and _transform(inner, change))
+        case _:
+            return change(form)
+
+
+def outliving(b: Builder, form: Form, older: Container[ir.Memory]) -> Form:
+    """For the next round of a loop, which overwrites all values but the `older` ones."""
+
+    def change(each: Form) -> Form:
+        if not isinstance(each, View) or each.array.memory not in b.notes.values:
+            return each
+        if each.array.memory in older:
+            return each
+        varying = Fixed(Conflict(describe(each.array), "a part of another round's"))
+        return _as_copied(b, each) or varying
+
+    return _transform(form, change)
+
+
+def with_memory(b: Builder, form: Form) -> Form:
+    def change(each: Form) -> Form:
+        if not isinstance(each, Copied):
+            return each
+        place = iteration.new_array(b, extents.numbers(each.shape) or (), each.dtype)
+        b.unordered.add(place.memory)
+        return attrs.evolve(each, place=place)
+
+    return _transform(form, change)
+
+
+def copies(form: Form, value: Value | None) -> Iterator[tuple[Array, Array | None]]:
+    """Each place that `with_memory` gave, and what `value` has for it if that is bound."""
+    if isinstance(value, Partial):
+        value = value.value
+    match form:
+        case Maybe(inner) if inner is not None:
+            yield from copies(inner, value)
+        case Items():
+            items: Sequence[Value | None] = [None] * len(form.forms)
+            if isinstance(value, Record | Tuple):
+                names = form.names or ()
+                items = list(map(value.get, names)) if isinstance(value, Record) else value.items
+            for each, item in zip(form.forms, items, strict=True):
+                yield from copies(each, item)
+        case Copied(place=Array() as place):
+            yield place, value if isinstance(value, Array) else None
+
+
 def _as_number(form: Form) -> Form:
     """A view without axes that meets a number becomes its element."""
     if isinstance(form, View) and not form.array.shape and dtypes.is_number(form.array.dtype):
@@ -190,14 +290,14 @@ def _as_number(form: Form) -> Form:
     return form
 
 
-def _join_items(first: Items, second: Items) -> Items | None:
+def _join_items(b: Builder, first: Items, second: Items) -> Items | None:
     if first.names is None or second.names is None:
         alike = first.cls is second.cls
         if first.names != second.names or len(first.forms) != len(second.forms):
             return None
         if not alike and (_changes_tuple(first.cls) or _changes_tuple(second.cls)):
             return None
-        forms = tuple(map(_join, first.forms, second.forms))
+        forms = tuple(map(functools.partial(_join, b), first.forms, second.forms))
         return Items(forms, first.cls if alike else SomeTuple)
     finders = first.finders + second.finders
     if first.cls is not second.cls or (not finders and not _same_names(first, second)):
@@ -208,7 +308,7 @@ def _join_items(first: Items, second: Items) -> Items | None:
         finders += (lambda name: _lacking(first.cls, name) if name in fields else None,)
     others = dict(zip(second.names, second.forms, strict=True))
     pairs = zip(first.names, first.forms, strict=True)
-    shared = {name: _join(form, others[name]) for name, form in pairs if name in others}
+    shared = {name: _join(b, form, others[name]) for name, form in pairs if name in others}
     return Items(tuple(shared.values()), first.cls, tuple(shared), finders)
 
 
@@ -243,21 +343,22 @@ def _lacking(cls: type, name: str) -> Conflict:
 
 
 def _adopt(form: Form) -> Form:
-    match form:
-        case Number():
-            kinds = {kind: fits for kind, fits in form.kinds if not form.adopter(fits)}
-            constants = frozenset(each for each in form.constants if each.kind in kinds)
-            return Number(tuple(kinds.items()), constants)
-        case Items():
-            return attrs.evolve(form, forms=tuple(map(_adopt, form.forms)))
-        case Maybe(inner) if inner is not None:
-            return Maybe(_adopt(inner))
-        case _:
-            return form
+    if not isinstance(form, Number):
+        return form
+    kinds = {kind: fits for kind, fits in form.kinds if not form.adopter(fits)}
+    constants = frozenset(each for each in form.constants if each.kind in kinds)
+    return Number(tuple(kinds.items()), constants)
 
 
 def _describe(form: Form) -> str:
+    if isinstance(form, Copied):
+        shape = extents.shown(extents.numbers(form.shape) or ())
+        return f"a {len(form.shape)}-d array of {form.dtype} with the shape {shape}"
+    form = _transform(form, lambda each: Counting() if isinstance(each, Copied) else each)
     value = build(form, (fold.const(0, scalar_type) for scalar_type in leaf_types(form)))
+    is_fixed = isinstance(form, View) and None not in form.shape
+    if is_fixed and isinstance(value, Array) and (known := extents.numbers(value.shape)):
+        return f"{describe(value)} of {value.dtype} with the shape {extents.shown(known)}"
     return "unbound" if value is None else describe(value)
 
 
@@ -268,7 +369,7 @@ def leaf_types(form: Form) -> list[Type]:
         case Items():
             return [scalar_type for item in form.forms for scalar_type in leaf_types(item)]
         case View():
-            return [Type.I64] * (1 + 2 * len(form.array.shape))
+            return [Type.I64] * form.known.count(None)
         case Counting():
             return [Type.I64] * 4
         case Maybe(inner) if inner is not None:
@@ -297,7 +398,8 @@ def leaves(form: Form, value: Value | None, load: Callable[[Array], values.Numbe
             pairs = zip(form.forms, value.items, strict=True)
             return [leaf for inner, item in pairs for leaf in leaves(inner, item, load)]
         case View(), Array():
-            return [value.offset, *value.shape, *value.strides]
+            exprs = value.offset, *value.shape, *value.strides
+            return [x for x, known in zip(exprs, form.known, strict=True) if known is None]
         case Counting(), Range():
             return [value.start, value.step, value.count, value.length]
         case _:
@@ -371,10 +473,12 @@ def build_bound(form: Form, exprs: Iterator[ir.Expr]) -> Value:
                 return Tuple(items, form.cls)
             discover = functools.partial(_discover, form) if form.finders else None
             return Record(form.cls, form.names, items, discover)
-        case View(array):
-            offset = next(exprs)
-            shape, strides = (tuple(next(exprs) for _ in array.shape) for _ in range(2))
+        case View(array, known):
+            offset, *rest = (each or next(exprs) for each in known)
+            shape, strides = tuple(rest[: len(array.shape)]), tuple(rest[len(array.shape) :])
             return attrs.evolve(array, offset=offset, shape=shape, strides=strides)
+        case Copied(place=Array() as place):
+            return place
         case Counting():
             return Range(next(exprs), next(exprs), next(exprs), next(exprs))
         case _:

@@ -14,8 +14,7 @@ from collections.abc import Callable
 
 import attrs
 
-from halden.compiler import ir, walk
-from halden.compiler.frontend import fold
+from halden.compiler import fold, ir, walk
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.signature import Type
 

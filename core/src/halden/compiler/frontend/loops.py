@@ -14,8 +14,8 @@ from typing import TypeAlias
 
 import attrs
 
-from halden.compiler import ir
-from halden.compiler.frontend import flow, fold, forms, liveness, sequences
+from halden.compiler import fold, ir
+from halden.compiler.frontend import assignment, flow, forms, iteration, liveness, sequences
 from halden.compiler.frontend.blocks import Block, Repeat
 from halden.compiler.frontend.builder import Builder, PathEnded
 from halden.compiler.frontend.forms import Form
@@ -175,6 +175,10 @@ def _held(edge: Edge, key: _Key) -> Value | None:
     return edge.variables.get(key) if isinstance(key, str) else edge.heap.get(key)
 
 
+def _form_at(b: Builder, edge: Edge, key: _Key, older: set[ir.Scratch]) -> Form:
+    return forms.outliving(b, forms.form_of(b, _held(edge, key)), older)
+
+
 def _hint(key: _Key) -> str:
     return key if isinstance(key, str) else key[1]
 
@@ -189,14 +193,18 @@ def _settle(
     """Translates a loop's body, and emits the assignments that enter the loop."""
     scope, before, heap = b.scope, b.scope.variables, b.heap
     returns = len(scope.returns)
-    entry: dict[_Key, Form] = {name: forms.form_of(before.get(name)) for name in sorted(live)}
+    older = set(b.notes.values)
+    entry: dict[_Key, Form] = {name: forms.form_of(b, before.get(name)) for name in sorted(live)}
     # Otherwise each pass over an outer loop would take two over this one.
     known = [key for key in b.loop_attributes.get(id(names), ()) if key in heap]
-    entry |= {key: forms.form_of(heap[key]) for key in known}
+    entry |= {key: forms.form_of(b, heap[key]) for key in known}
     guess = dict(entry)
     for passes in itertools.count(1):
         carried = {
-            key: _Carried(form, tuple(b.variable(t, _hint(key)) for t in forms.leaf_types(form)))
+            key: _Carried(
+                forms.with_memory(b, form),
+                tuple(b.variable(t, _hint(key)) for t in forms.leaf_types(form)),
+            )
             for key, form in guess.items()
         }
         block, exits = Block(b.block), LoopExits(live)
@@ -208,17 +216,23 @@ def _settle(
         scope.loops.pop()
         scope.variables, b.heap = before, heap
         edges = exits.continues + ([last] if last else []) + (exits.breaks if breaks_too else [])
-        entry |= {key: forms.form_of(heap.get(key)) for key in _changed_attributes(top, edges)}
+        entry |= {key: forms.form_of(b, heap.get(key)) for key in _changed_attributes(top, edges)}
         start = entry if passes < _FRESH_PASSES else entry | guess
         settled = {
-            key: forms.common([form, *(forms.form_of(_held(edge, key)) for edge in edges)])
+            key: forms.common(b, [form, *(_form_at(b, edge, key, older) for edge in edges)])
             for key, form in start.items()
         }
         if settled == guess:
             break
         guess = settled
     b.loop_attributes[id(names)] = [key for key in entry if isinstance(key, tuple)]
-    for edge in (b.edge(), *edges):
+    entering = b.edge()
+    for key, each in carried.items():
+        for place, source in forms.copies(each.form, _held(entering, key)):
+            if source is None:  # Its memory must last from here on.
+                with iteration.inside(b, entering.tail):
+                    assignment.clear(b, place)
+    for edge in (entering, *edges):
         _carry(b, edge, carried)
     return block, carried, exits
 
@@ -238,4 +252,6 @@ def _carry(b: Builder, edge: Edge, carried: Mapping[_Key, _Carried]) -> None:
                 edge.tail.items.append(ir.Assign(saved, expr))
                 expr = saved
             assignments.append(ir.Assign(target, expr))
+    copies = [x for key, c in carried.items() for x in forms.copies(c.form, _held(edge, key))]
+    flow.copy_at(b, edge.tail, copies)
     edge.tail.items += assignments

@@ -8,15 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import (
-    conversions,
-    flow,
-    fold,
-    operators,
-    sequences,
-    ufuncs,
-)
+from halden.compiler import fold, ir
+from halden.compiler.frontend import conversions, flow, operators, sequences, ufuncs
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.builtin_calls import is_long, to_int
 from halden.compiler.frontend.diagnostics import Refusal

@@ -14,8 +14,8 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from halden.compiler import ir, status
-from halden.compiler.frontend import elements, flow, fold, objects
+from halden.compiler import fold, ir, status
+from halden.compiler.frontend import elements, flow, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal

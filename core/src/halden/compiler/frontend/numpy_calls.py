@@ -8,25 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from halden.compiler import dtypes, ir
-from halden.compiler.frontend import (
-    conversions,
-    elements,
-    flow,
-    fold,
-    objects,
-    ufuncs,
-)
+from halden.compiler import dtypes, fold, ir
+from halden.compiler.frontend import conversions, elements, elementwise, flow, objects, ufuncs
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.builtin_calls import to_float
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.sequences import ZERO
 from halden.compiler.frontend.values import (
+    NONE,
+    Array,
     Kind,
     Number,
     Scalar,
     Static,
+    Tuple,
     Value,
     is_none,
     kind_of,
@@ -40,20 +36,40 @@ _PYTHON_ZERO = weak(ZERO)
 
 
 def _ufunc(ufunc: np.ufunc) -> Handler:
-    def handler(b: Builder, /, *args: Value) -> Value:
-        if len(args) != ufunc.nin:
-            raise Refusal(f"np.{ufunc.__name__} takes {ufunc.nin} argument(s), not {len(args)}")
+    def on_numbers(b: Builder, *args: Value) -> Value:
         if len(args) == 2 and ufunc not in (*ufuncs.LOGICAL, np.float_power):
             args = flow.beside(*args), flow.beside(*args[::-1])
         return flow.on_any_numbers(b, functools.partial(ufuncs.apply, b, ufunc), *args)
 
+    def handler(b: Builder, /, *args: Value, out: Value = NONE) -> Value:
+        if len(args) != ufunc.nin:
+            raise Refusal(f"np.{ufunc.__name__} takes {ufunc.nin} argument(s), not {len(args)}")
+        if not is_none(out) and not isinstance(out, Array):
+            raise unexpected(out, "an array to write to")
+        target = out if isinstance(out, Array) else None
+        return elementwise.apply(b, functools.partial(on_numbers, b), args, target, ufunc)
+
     return handler
+
+
+def _on_elements(handler: Handler) -> Handler:
+    """A function of numbers, for arrays too."""
+
+    @functools.wraps(handler)
+    def broadcasting(b: Builder, /, *args: Value) -> Value:
+        return elementwise.apply(b, functools.partial(handler, b), args)
+
+    return broadcasting
 
 
 def constructor(kind: Kind) -> Handler:
     """The class of a real NumPy scalar."""
 
     def handler(b: Builder, x: Value = _PYTHON_ZERO, /) -> Value:
+        if isinstance(x, Tuple):
+            return elementwise.from_items(b, x, kind.dtype)
+        if elementwise.has_axes(x):
+            return x if x.dtype == kind.dtype else elementwise.converted(b, x, kind.dtype)
         if kind.type.is_float and (isinstance(x, Static) or objects.is_object(x)):
             x = to_float(b, x)
         return conversions.construct_number(b, x, kind)
@@ -61,6 +77,7 @@ def constructor(kind: Kind) -> Handler:
     return handler
 
 
+@_on_elements
 def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
     if not options_of(condition := elements.operand(b, condition)):
         raise unexpected(condition, "a number")
@@ -83,6 +100,7 @@ def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
     return flow.on_any_numbers(b, choose, x, y)
 
 
+@_on_elements
 def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
     limits = [(ufunc, v) for ufunc, v in ((np.maximum, low), (np.minimum, high)) if not is_none(v)]
 
@@ -109,6 +127,7 @@ def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
     return flow.on_numbers(b, clip, a, *(bound for _, bound in limits))
 
 
+@_on_elements
 def _numpy_round(b: Builder, a: Value, /) -> Value:
     def nearest(value: Number) -> Value:
         whole = value.kind.type.is_integer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import operator
 from collections.abc import Callable
 from types import UnionType
@@ -11,15 +12,16 @@ from typing import Any
 import attrs
 import numpy as np
 
-from halden.compiler import ir
+from halden.compiler import fold, ir
 from halden.compiler.frontend import (
     complex_numbers,
     conversions,
     elements,
+    elementwise,
     flow,
-    fold,
     messages,
     objects,
+    products,
     ufuncs,
 )
 from halden.compiler.frontend.builder import Builder
@@ -134,6 +136,8 @@ def unary(b: Builder, ufunc: np.ufunc, operand: Value) -> Value:
         result = weak(ufuncs.OPERATIONS[ufunc](b, expr))
         return attrs.evolve(result, fits=value.fits) if value.type.is_float else result
 
+    if elementwise.has_axes(operand):
+        return elementwise.apply(b, functools.partial(unary, b, ufunc), [operand])
     return (
         objects.call_special(b, operand, _method_name(ufunc))
         or _exact(ufunc, (operand,))
@@ -160,7 +164,9 @@ def binary(b: Builder, ufunc: np.ufunc, left: Value, right: Value) -> Value:
         ):
             return Static(x | y)
     if ufunc is np.matmul:
-        raise Refusal("a kernel has no `@` but that of a class", "loop over the elements")
+        return products.matmul(b, left, right)
+    if elementwise.takes(left, right):
+        return elementwise.apply(b, functools.partial(binary, b, ufunc), [left, right], None, ufunc)
     if isinstance(left, Tuple) or isinstance(right, Tuple):
         return _on_tuples(b, ufunc, left, right)
     if isinstance(left, Text) or (isinstance(left, Static) and isinstance(left.value, str)):
@@ -186,6 +192,11 @@ def in_place(b: Builder, ufunc: np.ufunc, target: Value, value: Value) -> Value:
     value = b.keep(value)
     if result := implemented(objects.call_special(b, target, _method_name(ufunc, "i"), value)):
         return result
+    if elementwise.has_axes(target) and elementwise.takes(target, value):
+        if ufunc is np.matmul:
+            return elementwise.apply(b, b.keep, [binary(b, ufunc, target, value)], target)
+        on_elements = functools.partial(binary, b, ufunc)
+        return elementwise.apply(b, on_elements, [target, value], target, ufunc)
     result = binary(b, ufunc, target, value)
     if not isinstance(target, Array):
         return result

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from halden.compiler import ir
-from halden.compiler.frontend import (
-    conversions,
-    flow,
-    fold,
-    objects,
-)
+from halden.compiler import fold, ir
+from halden.compiler.frontend import conversions, flow, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.diagnostics import Refusal

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from types import MethodType
 
-from halden.compiler import arguments, ir
+from halden.compiler import arguments, fold, ir
 from halden.compiler.arguments import (
     Argument,
     ConstantType,
@@ -15,7 +15,7 @@ from halden.compiler.arguments import (
     TupleType,
     UnitArrayType,
 )
-from halden.compiler.frontend import elements, fold
+from halden.compiler.frontend import elements
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.captured import constant
 from halden.compiler.frontend.values import (
@@ -82,11 +82,22 @@ def _scalar(b: Builder, name: str, kind: ArgumentType) -> ir.Expr:
 def _array(b: Builder, name: str, kind: UnitArrayType) -> Array:
     leaf = kind.leaf
     address, *words = _words(b, name, leaf)
-    shape = tuple(words[: kind.ndim])
+    shape = tuple(_extent(b, axis, word) for axis, word in enumerate(words[: kind.ndim]))
     # The layout may fix a stride that the leaf, with its extra axis, has to pass.
     given = tuple(words[leaf.ndim :][: ArrayType(leaf.type, kind.ndim, kind.layout).stride_words])
     strides = given + elements.dense_strides(b, shape[len(given) :], kind.units)
     return Array(name, ir.Global(address, leaf.type), fold.index(0), shape, strides, kind.dtype)
+
+
+def _extent(b: Builder, axis: int, word: ir.Var) -> ir.Expr:
+    """That of the newest parameter."""
+    number = len(b.parameters) - 1
+    if number >= len(b.shapes) or axis >= len(b.shapes[number]):
+        return word
+    if (number, axis) in b.fixed_extents:
+        return fold.index(b.shapes[number][axis])
+    b.extent_words[word] = number, axis
+    return word
 
 
 def _record(b: Builder, name: str, kind: RecordType) -> Value:

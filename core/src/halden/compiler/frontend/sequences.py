@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 import numpy as np
 
-from halden.compiler import ir
-from halden.compiler.frontend import conversions, elements, flow, fold, messages, objects
+from halden.compiler import fold, ir
+from halden.compiler.frontend import conversions, elements, extents, flow, messages, objects
 from halden.compiler.frontend.builder import Builder, PathEnded
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
@@ -32,6 +32,7 @@ from halden.compiler.frontend.values import (
 from halden.compiler.signature import Type
 
 ZERO, ONE = fold.index(0), fold.index(1)
+WHOLE = Slice(NONE, NONE, NONE)
 _INT64_MIN, _INT64_MAX = map(fold.index, fold.limits(Type.I64))
 
 
@@ -61,7 +62,7 @@ def _shown(exprs: Sequence[ir.Expr], as_tuple: bool) -> list[str | Scalar]:
     return ["(", *parts[1:], ",)" if len(exprs) == 1 else ")"]
 
 
-def _is_ellipsis(key: Value) -> bool:
+def is_ellipsis(key: Value) -> bool:
     return isinstance(key, Static) and key.value is ...
 
 
@@ -72,13 +73,13 @@ def keys_of(b: Builder, key: Value) -> list[Value]:
 
 
 def _axis_keys(array: Array, keys: list[Value]) -> list[Value]:
-    dots = [n for n, item in enumerate(keys) if _is_ellipsis(item)]
+    dots = [n for n, item in enumerate(keys) if is_ellipsis(item)]
+    named = sum(not is_none(item) for item in keys) - len(dots[:1])
     if dots:
-        whole: Value = Slice(NONE, NONE, NONE)
-        keys[dots[0] : dots[0] + 1] = [whole] * (len(array.shape) - len(keys) + 1)
-    if len(keys) > len(array.shape):
+        keys[dots[0] : dots[0] + 1] = [WHOLE] * (len(array.shape) - named)
+    if named > len(array.shape):
         raise Refusal(
-            f"too many indices: {describe(array)} was indexed with {len(keys)}",
+            f"too many indices: {describe(array)} was indexed with {named}",
             "pass an array of that rank, or reshape it before the launch",
         )
     for item in keys:
@@ -104,6 +105,8 @@ def view(b: Builder, array: Array, key: Value) -> Array:
     if name := _field_name(b, array, key):
         return elements.field(b, array, name)
     keys = _axis_keys(array, keys_of(b, key))
+    kept = [item for item in keys if is_none(item) or isinstance(item, Slice)]
+    keys = [item for item in keys if not is_none(item)]
     indices = {
         axis: conversions.integer(b, item, "an index", saturate=True)
         for axis, item in enumerate(keys)
@@ -113,16 +116,7 @@ def view(b: Builder, array: Array, key: Value) -> Array:
     for axis, (extent, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
         item = keys[axis] if axis < len(keys) else None
         if axis in indices:
-            if b.options.checked:
-                b.check(
-                    _in_bounds(indices[axis], extent),
-                    IndexError,
-                    "index ",
-                    *_shown(list(indices.values()), len(indices) > 1),
-                    f" is out of bounds for axis {axis} of '{array.name}', whose shape is ",
-                    *_shown(array.shape, as_tuple=True),
-                )
-            start = _wrap(indices[axis], extent)
+            start = checked_index(b, array, axis, indices)
         else:
             span = (
                 _span(b, item, extent)
@@ -133,29 +127,54 @@ def view(b: Builder, array: Array, key: Value) -> Array:
             shape.append(span.count)
             strides.append(b.bind(fold.binary("mul", stride, span.step)))
         offset = fold.binary("add", offset, fold.binary("mul", start, stride))
+    for axis in (n for n, item in enumerate(kept) if is_none(item)):
+        shape.insert(axis, ONE)
+        strides.insert(axis, ZERO)
     if not shape:
         return array.part(offset)
     name = array.name.removesuffix("[...]") + "[...]"
     return attrs.evolve(array.part(b.bind(offset), tuple(shape), tuple(strides)), name=name)
 
 
+def checked_index(b: Builder, array: Array, axis: int, indices: Mapping[int, ir.Expr]) -> ir.Expr:
+    """The position along `axis`. An error shows all the `indices`, which are by their axes."""
+    if b.options.checked:
+        b.check(
+            _in_bounds(indices[axis], array.shape[axis]),
+            IndexError,
+            "index ",
+            *_shown(list(indices.values()), len(indices) > 1),
+            f" is out of bounds for axis {axis} of '{array.name}', whose shape is ",
+            *_shown(array.shape, as_tuple=True),
+        )
+    return _wrap(indices[axis], array.shape[axis])
+
+
 def _span(b: Builder, key: Slice, extent: ir.Expr) -> Range:
     step = 1 if is_none(key.step) else conversions.constant_integer(b, key.step, "a slice's step")
     if step == 0:
         raise Refusal("a slice's step cannot be zero")
+    if step == 1 and is_none(key.start) and is_none(key.stop):
+        return Range(ZERO, ONE, extent, extent)
     low, high = (ZERO, extent) if step > 0 else (fold.index(-1), fold.binary("sub", extent, 1))
     defaults = (low, high) if step > 0 else (high, low)
     ends: list[ir.Expr] = []
+    given: list[ir.Expr] = []
     for end, default in zip((key.start, key.stop), defaults, strict=True):
         if is_none(end):
             ends.append(b.bind(default))
         else:
-            index = _wrap(conversions.integer(b, end, "a slice's bound", saturate=True), extent)
+            given.append(conversions.integer(b, end, "a slice's bound", saturate=True))
+            index = _wrap(given[-1], extent)
             ends.append(b.bind(fold.binary("min", fold.binary("max", index, low), high)))
     # Both ends lie within the array, and no step past its length finds a second element.
     step = max(step, -int(_INT64_MAX.value))
     distance = fold.binary("sub", *(ends[::-1] if step > 0 else ends))
     count = b.bind(fold.binary("max", _steps(distance, fold.index(abs(step))), 0), "count")
+    if len(given) == 2 and isinstance(count, ir.Var):
+        span = extents.difference(b, given[1], given[0])
+        if span is not None and span * step > 0:
+            b.slice_lengths[count] = -(-span // step)
     return Range(ends[0], fold.index(step), count, count)
 
 
@@ -208,7 +227,7 @@ def element(b: Builder, array: Value, key: Value) -> Array:
     if place.shape:
         raise Refusal(
             f"this updates a whole {len(place.shape)}-d part of '{array.name}'",
-            "a kernel computes with single elements; index every axis, in a loop if need be",
+            "an atomic operation takes one element; index every axis, in a loop if need be",
         )
     return place
 
@@ -217,7 +236,7 @@ def read(b: Builder, array: Array, key: Value, place: Array) -> Value:
     """`array[key]`, which is at `place`. With an ellipsis, even one element is a view."""
     keys = key.items if isinstance(key, Tuple) else (key,)
     is_field = isinstance(key, Static) and isinstance(key.value, str)
-    if not array.is_void and (is_field or any(map(_is_ellipsis, keys))):
+    if not array.is_void and (is_field or any(map(is_ellipsis, keys))):
         return place
     return elements.element(b, place)
 

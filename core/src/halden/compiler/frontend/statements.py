@@ -10,14 +10,14 @@ from types import FunctionType
 
 import attrs
 
-from halden.compiler import ir
+from halden.compiler import fold, ir
 from halden.compiler.frontend import (
     assignment,
     attributes,
     calls,
     expressions,
     flow,
-    fold,
+    gathering,
     loops,
     messages,
     objects,
@@ -153,7 +153,7 @@ class KernelTranslator:
                     b.scope.variables[target.id] = b.keep(value, target.id)
                 case ast.Subscript():
                     array = self.value(target.value)
-                    assignment.assign(b, array, self.value(target.slice), value)
+                    assignment.assign(b, array, expressions.key(self, target.slice), value)
                 case ast.Tuple() | ast.List():
                     self._unpack(target.elts, value)
                 case _:
@@ -184,12 +184,13 @@ class KernelTranslator:
             objects.set_attribute(b, owner, target.attr, updated(old))
         else:
             with self.at(target):
-                owner, key = self.value(target.value), b.keep(self.value(target.slice))
-                place = sequences.element(b, owner, key) if isinstance(owner, Array) else None
-                if isinstance(owner, Array) and place:
+                owner, key = self.value(target.value), b.keep(expressions.key(self, target.slice))
+                place = None
+                if isinstance(owner, Array) and not gathering.applies(owner, key):
+                    place = sequences.view(b, owner, key)
                     old = sequences.read(b, owner, key, place)
                 else:
-                    old = sequences.subscript(b, owner, key)
+                    old = expressions.subscript(b, owner, key)
             if place is None:
                 assignment.assign(b, owner, key, updated(old))
             elif (new := updated(old)) is not old:

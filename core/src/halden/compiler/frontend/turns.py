@@ -6,8 +6,7 @@ import functools
 
 import attrs
 
-from halden.compiler import ir, status, walk
-from halden.compiler.frontend import fold
+from halden.compiler import fold, ir, status, walk
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.signature import KernelInfo, ScalarType, Type

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from halden.compiler import dtypes, ir
+from halden.compiler import dtypes, fold, ir
 from halden.compiler.dtypes import DType
-from halden.compiler.frontend import complex_numbers, conversions, fold
+from halden.compiler.frontend import complex_numbers, conversions
 from halden.compiler.frontend.blocks import Block, Branch, Repeat
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe_kind

@@ -13,9 +13,8 @@ from typing import Any, Literal, TypeAlias
 import attrs
 import numpy as np
 
-from halden.compiler import dtypes, ir
+from halden.compiler import dtypes, fold, ir
 from halden.compiler.dtypes import DType
-from halden.compiler.frontend import fold
 from halden.compiler.frontend.blocks import Block
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.liveness import Names, Variables, variables
@@ -304,7 +303,7 @@ Heap: TypeAlias = Mapping[tuple[Instance, str], Value]
 
 NONE = Static(None)
 #: What a scratch array is called until it is assigned to a variable.
-UNNAMED = ("<shared>", "<local>")
+UNNAMED = ("<shared>", "<local>", "<array>", "<heap>")
 _ORDER = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "V2", "f4", "f8", "c8", "c16"]
 
 

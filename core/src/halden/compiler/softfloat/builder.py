@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from halden.compiler import ir
-from halden.compiler.frontend import fold
+from halden.compiler import fold, ir
 from halden.compiler.mathlib.builder import Builder, Operand, Value
 from halden.compiler.signature import Type
 
