@@ -52,7 +52,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
         "--rounds", type=int, default=15, help="samples of each side (default %(default)s)"
     )
     parser.add_argument(
-        "--sample", type=float, default=0.05, help="seconds a sample (default 0.05)"
+        "--sample", type=float, default=0.05, help="seconds a sample (default %(default)s)"
     )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     return parser
