@@ -1,4 +1,4 @@
-"""Multiplies matrices tile by tile, so that a group reads each element from memory only once."""
+"""Multiplies matrices tile by tile. The compiler places the shared memory and the barriers."""
 
 import argparse
 import time
@@ -9,36 +9,24 @@ from numpy.typing import NDArray
 
 import halden as hal
 
-TILE = 16
+TILE, DEPTH = 64, 32
 
 
 @hal.kernel
 def multiply_tiles(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any]) -> None:
-    row, column = hal.global_id(0), hal.global_id(1)
-    i, j = hal.local_id(0), hal.local_id(1)
-    rows, depth = a.shape
-    columns = b.shape[1]
-    a_tile = hal.shared((TILE, TILE), a.dtype)
-    b_tile = hal.shared((TILE, TILE), b.dtype)
-
-    total = c.dtype.type(0)
-    for start in range(0, depth, TILE):
+    i, j = hal.global_id()
+    total = np.zeros((TILE, TILE), c.dtype)
+    for k in range(0, a.shape[1], DEPTH):
         # Tiles that hang over an edge are padded with zeros.
-        a_tile[i, j] = a[row, start + j] if row < rows and start + j < depth else 0
-        b_tile[i, j] = b[start + i, column] if start + i < depth and column < columns else 0
-        hal.barrier()
-        for k in range(TILE):
-            total += a_tile[i, k] * b_tile[k, j]
-        hal.barrier()
-
-    if row < rows and column < columns:
-        c[row, column] = total
+        left = hal.load(a, (TILE * i, k), (TILE, DEPTH))
+        right = hal.load(b, (k, TILE * j), (DEPTH, TILE))
+        total += left @ right
+    hal.store(c, (TILE * i, TILE * j), total)
 
 
 def matmul(a: hal.Array, b: hal.Array) -> hal.Array:
     c = hal.empty((a.shape[0], b.shape[1]), a.dtype)
-    groups = tuple(-(-extent // TILE) for extent in c.shape)
-    multiply_tiles(c, a, b, groups=groups, group_size=(TILE, TILE))
+    multiply_tiles(c, a, b, over=tuple(-(-extent // TILE) for extent in c.shape))
     return c
 
 

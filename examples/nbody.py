@@ -16,38 +16,33 @@ DT = 0.01
 SOFTENING = 0.01
 
 
-def pull(mass: Any, dx: Any, dy: Any, dz: Any) -> tuple[Any, Any, Any]:
-    """The acceleration towards a mass. It is plain Python: the kernel and NumPy both call it."""
-    square = dx * dx + dy * dy + dz * dz + SOFTENING
-    strength = mass / (square * np.sqrt(square))
-    return strength * dx, strength * dy, strength * dz
+def pull(mass: Any, offset: Floats) -> Any:
+    """The acceleration towards a mass. The kernel passes one vector, and NumPy passes many."""
+    square = (offset * offset).sum(axis=-1, keepdims=True) + SOFTENING
+    return mass / (square * np.sqrt(square)) * offset
 
 
 @hal.kernel
 def kick(velocity: Floats, position: Floats, mass: Floats) -> None:
     i = hal.global_id(0)
-    x, y, z = position[0, i], position[1, i], position[2, i]
-    ax = ay = az = np.float32(0)
+    acceleration = np.zeros(3, np.float32)
     for j in range(len(mass)):
-        px, py, pz = pull(mass[j], position[0, j] - x, position[1, j] - y, position[2, j] - z)
-        ax, ay, az = ax + px, ay + py, az + pz
-    velocity[0, i] += DT * ax
-    velocity[1, i] += DT * ay
-    velocity[2, i] += DT * az
+        acceleration += pull(mass[j], position[j] - position[i])
+    velocity[i] += DT * acceleration
 
 
 @hal.kernel
 def drift(position: Floats, velocity: Floats) -> None:
-    axis, i = hal.global_id(0), hal.global_id(1)
-    position[axis, i] += DT * velocity[axis, i]
+    i = hal.global_id(0)
+    position[i] += DT * velocity[i]
 
 
 def simulate(start: Floats, mass: Floats) -> Floats:
-    """Where stars that start at rest end up. `start` has a row for each of x, y and z."""
+    """Where stars that start at rest end up. `start` has a row of x, y and z for each."""
     position, velocity = hal.array(start), hal.zeros(start.shape, start.dtype)
     step = hal.device().command_buffer()
     step.launch(kick, velocity, position, hal.array(mass), over=len(mass))
-    step.launch(drift, position, velocity, over=start.shape)
+    step.launch(drift, position, velocity, over=len(mass))
     step.finish()
     for _ in range(STEPS):
         hal.queue().submit(step)
@@ -57,8 +52,8 @@ def simulate(start: Floats, mass: Floats) -> Floats:
 def simulate_with_numpy(start: Floats, mass: Floats) -> Floats:
     position, velocity = start.copy(), np.zeros_like(start)
     for _ in range(STEPS):
-        for star, weight in zip(position.T, mass, strict=True):
-            velocity += DT * np.array(pull(weight, *(star[:, None] - position)))
+        for star, weight in zip(position, mass, strict=True):
+            velocity += DT * pull(weight, star - position)
         position += DT * velocity
     return position
 
@@ -74,12 +69,12 @@ def main() -> None:
         parser.error("--size must be 1 or more")
 
     random = np.random.default_rng(0)
-    start = random.standard_normal((3, options.size), "float32")
+    start = random.standard_normal((options.size, 3), "float32")
     mass = random.random(options.size, "float32") * (100 / options.size)
     with hal.use(hal.device(options.device)):
         end = simulate(start, mass)
     np.testing.assert_allclose(end, simulate_with_numpy(start, mass), atol=1e-4)
-    before, after = (np.linalg.norm(position, axis=0).mean() for position in (start, end))
+    before, after = (np.linalg.norm(position, axis=1).mean() for position in (start, end))
     print(f"{options.size:,} stars fell from a mean radius of {before:.3f} to {after:.3f}")
     print("every position agrees with NumPy")
 

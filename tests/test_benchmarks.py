@@ -3,11 +3,13 @@
 import argparse
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
-MEASURE = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "measure.py"))
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+MEASURE = runpy.run_path(str(BENCHMARKS / "measure.py"))
 
 
 def side(seconds, check=lambda: None):
@@ -48,3 +50,11 @@ def test_any_other_error_fails_the_run_once_the_rest_is_saved(tmp_path, capsys, 
 def test_ctrl_c_ends_the_table(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fill_table(tmp_path / "rows.json", KeyboardInterrupt())
+
+
+def test_the_benchmark_of_tiles_measures_the_chosen_rows(run_command, tmp_path):
+    path = tmp_path / "rows.json"
+    options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
+    run_command(sys.executable, BENCHMARKS / "tiles.py", *options, "n-body", "x 100", "32^2")
+    rows = json.loads(path.read_text())["rows"]
+    assert [row["peer"] for row in rows] == ["halden in scalars", "NumPy", "NumPy"]

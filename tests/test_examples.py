@@ -17,7 +17,8 @@ SIZES = {
     "reduction": 9001,
     "prefix_sum": 1001,
     "histogram": 20_001,
-    "matmul": 37,
+    "matmul": 101,
+    "attention": 70,
     "nbody": 45,
     "mandelbrot": 61,
 }
