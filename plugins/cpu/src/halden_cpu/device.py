@@ -12,6 +12,7 @@ from halden.backend import (
     KernelInfo,
     Priority,
     Stream,
+    TileSupport,
 )
 from halden_cpu import libc
 from halden_cpu.executable import CpuExecutable
@@ -26,6 +27,7 @@ class CpuDevice(Device):
         self.info = info
         self._ranks = {target.name: rank for rank, target in enumerate(targets, 1)}
         self._architecture = targets[-1].architecture
+        self._lanes = targets[-1].lanes
         self._pool = shared_pool(targets[-1], info.limits.compute_units)
         self._fault = word_at(libc.allocate_copy(bytes(8)))
 
@@ -45,6 +47,9 @@ class CpuDevice(Device):
         from halden_cpu import sample
 
         return sample.build(self.info.target), sample.EXPORT
+
+    def tile_support(self) -> TileSupport:
+        return TileSupport(lanes=self._lanes)
 
     def can_copy_from(self, peer: Device) -> bool:
         return isinstance(peer, CpuDevice)

@@ -1,0 +1,128 @@
+"""Rewrites the body of one work item for a group of threads.
+
+They share the rounds of each nest. All of them run the rest, and so take the same branches, but
+only the first of them, the *leader*, does what may happen only once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+
+from halden.compiler import fold, ir, walk
+from halden.compiler.tiles import exchange, layouts
+from halden.compiler.tiles.chains import Chain
+from halden.compiler.tiles.homes import Homes
+from halden.compiler.tiles.layouts import Layout
+from halden.compiler.tiles.nests import Notes
+from halden.compiler.tiles.pipeline import Pipeline
+from halden.compiler.tiles.writer import ZERO, Position, Writer, every
+
+#: A GPU's thread keeps up to so many elements of a value in registers, by unrolling its loops.
+MOST_SLOTS = 128
+_MOST_VECTOR_SLOTS = 16
+_MOST_STATEMENTS = 8000
+
+
+class Spreader:
+    def __init__(
+        self,
+        w: Writer,
+        notes: Notes,
+        homes: Homes,
+        products: Mapping[ir.Var, Pipeline],
+        may_race: Callable[[ir.Memory], bool],
+    ) -> None:
+        self._w, self._notes, self._homes = w, notes, homes
+        self._products, self._may_race = products, may_race
+        self._read: set[ir.Var | ir.Id] = set()
+
+    def body(self, body: ir.Block) -> ir.Block:
+        self._read = walk.reads(body)
+        return self._block(body)
+
+    def _block(self, block: ir.Block) -> ir.Block:
+        with self._w.aside() as out:
+            for statement in block:
+                self._statement(statement)
+        return tuple(out)
+
+    def _statement(self, s: ir.Statement) -> None:
+        w, homes = self._w, self._homes
+        if isinstance(s, ir.For) and (product := self._products.get(s.counter)):
+            product.run(homes.distributed[product.sums][0])
+        elif isinstance(s, ir.For) and s.counter in homes.chains:
+            self._nest(homes.chains[s.counter], homes.layouts[s.counter])
+        elif isinstance(s, ir.For):
+            ahead = [each for each in self._products.values() if each.loop == s.counter]
+            for each in ahead:
+                each.enter()
+            w.emit(walk.map_blocks(s, self._block))
+            for each in ahead:
+                each.leave()
+        elif isinstance(s, ir.Atomic | ir.HostCall | ir.Print):
+            self._once(s)
+        elif isinstance(s, ir.Load) and self._may_race(s.memory):
+            self._once(s)  # If the threads saw different values, they might part ways.
+        elif isinstance(s, ir.Load | ir.Store):
+            with w.step(by_leader=isinstance(s, ir.Store) and homes.is_shared(s.memory)):
+                w.emit(homes.outside_nests(s))
+        else:
+            w.emit(walk.map_blocks(s, self._block))
+
+    def _once(self, statement: ir.Statement) -> None:
+        """The leader runs it, and hands any result to the others."""
+        w, target = self._w, walk.target(statement)
+        if target is None or target not in self._read:
+            with w.step(by_leader=True):
+                w.emit(statement)
+            return
+        cell, own = w.array("broadcast", target.type, 1), w.names.fresh(target.type, target.name)
+        with w.step(by_leader=True):
+            w.emit(walk.with_target(statement, own), ir.Store(cell, ZERO, own))
+        with w.step():
+            w.emit(ir.Load(target, cell, ZERO))
+
+    def _nest(self, chain: Chain, layout: Layout) -> None:
+        w, kept, reduction = self._w, chain.kept, chain.nest.reduction
+        slots = math.prod(split.count for split in layout)
+        unrolled = slots <= (_MOST_VECTOR_SLOTS if w.group.is_vector else MOST_SLOTS)
+        unrolled &= slots * sum(1 for _ in walk.statements(chain.body)) <= _MOST_STATEMENTS
+        is_shared = any(self._homes.is_shared(x.memory) for x in chain.accesses if x.writes)
+        owner = w.is_first(layouts.mask(layout[:kept])) if is_shared else fold.TRUE
+
+        def part(block: ir.Block, *places: Position) -> None:
+            digits = [each for place in places for each in place.slots]
+            w.emit(*self._homes.in_nest(block, chain, layout, digits))
+
+        if reduction is None:
+            with (
+                w.step(),
+                w.versions(self._notes.shortcuts),
+                w.when(owner),
+                w.positions(layout, unrolled, chain.counts) as place,
+                w.when(place.valid),
+            ):
+                w.emit(*map(ir.Assign, chain.counters, place.indices))
+                part(chain.body, place)
+            return
+        w.lasting.update(reduction.totals)
+        reduced = layouts.mask(layout[kept:])
+        shuffled = exchange.by_shuffles(w, reduced)
+        # Barriers come between its parts only if threads have to meet in memory.
+        whole, piece = (w.step, nullcontext) if reduced == shuffled else (nullcontext, w.step)
+        with whole(), w.positions(layout[:kept], unrolled, chain.counts) as place:
+            w.emit(*map(ir.Assign, chain.counters, place.indices), *chain.before)
+            with (
+                piece(),
+                w.when(place.valid),
+                w.positions(layout[kept:], unrolled, chain.counts[kept:]) as inner,
+                w.when(inner.valid),
+            ):
+                w.emit(*map(ir.Assign, chain.counters[kept:], inner.indices))
+                part(chain.body, place, inner)
+            exchange.within_subgroups(w, reduction, shuffled)
+            exchange.through_memory(w, reduction, reduced & ~shuffled, shuffled)
+            with piece(), w.when(every(place.valid, owner)):
+                part(chain.after, place)
