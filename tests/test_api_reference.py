@@ -71,7 +71,7 @@ def test_every_environment_variable_is_listed():
     files = [*ROOT.glob("core/src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py")]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     assert set(entries(SECTIONS["Environment variables"])) == set(
-        re.findall(r'(?:env\w*(?:\.get)?|settings\.read)[(\[]\s*"(HALDEN_\w+)"', source)
+        re.findall(r'(?:env\w*(?:\.get)?|settings\.read|_read_size)[(\[]\s*"(HALDEN_\w+)"', source)
     )
 
 
