@@ -97,10 +97,21 @@ NESTED = "if n == 0: pass" + "|elif n == 1: print()" * 90
 DOUBLING = "def g0(): pass" + "".join(f"|def g{k + 1}(): g{k}(); g{k}()" for k in range(20))
 #: A bar starts a new line. With "groups" in front, the launch has them.
 CASES = [
-    ("v = np.dot(x, x)", "v = sum(p * q for p, q in zip(x, x))"),
-    ("v = np.sum(x)", "v = sum(x), min(x), max(x), any(x), all(x), sum(v for v in x)"),
-    ("v = np.mean(x)", "v = sum(x) / len(x)"),
-    ("v = np.zeros(3)", "v = hal.local(3, x.dtype); v[:] = 0; t = (0, 0, 0)"),
+    ("v = list(x)", "v = (0, 0, 0), np.array(x), np.zeros(3)"),
+    ("v = np.arange(n)", "v = n + np.arange(3), n + np.arange(k)"),
+    ("v = np.arange(3, dtype=complex)", "v = np.arange(3).astype(complex)"),
+    ("v = x[:n] + 1", "v = hal.load(x, n, 3) + 1, x[:k] + 1|for p in x[:n]: p + 1"),
+    ("v = x.reshape(n, -1)", "v = x.reshape(2, TUPLE[0], -1), x.reshape(len(m)), x.reshape(k, 2)"),
+    ("v = x * (1 if n else 1j)", "v = x * np.complex64(1 if n else 1j)"),
+    ("v = x[x > 0]", "v = np.where(x > 0, x, 0); x[x > 0] = 1"),
+    ("v = z.max()", "v = z.real.max(), abs(z).max()"),
+    ("v = not x", "v = not x.any(), not x.all(), not x[0]"),
+    ("v = hal.load(m, 0, 3)", "v = hal.load(m, (0, 0), (1, 3)), hal.load(m[0], 0, 3)"),
+    ("print(np.zeros(99))", "print(np.zeros(99)[:9])"),
+    (
+        "v = np.empty(n)|assert n, f'" + "{n}" * 18 + "'",
+        "v = np.empty(n)|assert n, f'{n}'",
+    ),
     ("v = np.sinc(x[0])", "v = hal.hostcall(np.sinc, x[0], returns=x.dtype)"),
     ("v = cached(n)", "v = plain(n)"),
     ("v = random.random()", "v = hal.Random(n, hal.global_id(0)).random()"),
@@ -125,17 +136,16 @@ CASES = [
     ("v = '%d' % n", "v = f'{n}'"),
     ("v = n is 1.0 * n", "v = n == 1.0 * n"),
     ("v = g is h", "v = 'g' == 'h', plain is plain"),
-    ("v = x @ x", "v = 0|for i in range(len(x)): v += x[i] * x[i]"),
-    ("v = x.sum()", "v = x.shape, x.size, x.ndim, x.dtype, x.itemsize, x.T, z.real, z.imag"),
-    ("v = m[0] + 1", "v = m[0, 0] + 1"),
-    ("m[0] += 1", "for j in range(3): m[0, j] += 1"),
-    ("x[1:] = x[:-1]", "r, s, t = m[0]; m[1] = r, s, t"),
+    ("v = x @ 2", "v = x * 2"),
+    ("v = x.sort()", "v = x.shape, x.size, x.ndim, x.dtype, x.itemsize, x.T, m.mT, z.real, z.imag"),
+    ("v = math.sqrt(m[0])", "v = math.sqrt(m[0, 0]), np.sqrt(m[0])"),
+    ("hal.atomic_add(m, 0, 1)", "for j in range(3): hal.atomic_add(m, (0, j), 1)"),
     ("hal.local(3, int)[:] = m", "hal.local(3, int)[:] = m[0]"),
     ("x[:] = (1, 2), (3, 4)", "x[:2] = ((1, 2), (3, 4))[0]"),
     ("v = x[0, 0]", "v = m[0, 0]"),
     ("v = x[n > 0]", "v = x[int(n > 0)]"),
     ("v = x[n / 2]", "v = x[n // 2], x[int(n / 2)]"),
-    ("v = (x if n else m[0])[0]", "v = m[int(n > 0)][0]"),
+    ("v = (x if n else m[:, 0])[0]", "v = m[int(n > 0)][0], (x if n else m[:, 0].copy())[0]"),
     ("v = x[0] & 1", "v = np.int32(x[0]) & 1"),
     (
         "v = (x[0] > 0) - (x[1] > 0)",
@@ -229,9 +239,7 @@ def hints_in(tree):
                 yield hint
             case ast.FunctionDef("_cure"):
                 yield from (part.value for part in ast.walk(node) if isinstance(part, ast.Return))
-            case ast.Assign([ast.Name("_CURES")], table) | ast.AnnAssign(
-                ast.Name("_UNSUPPORTED"), _, table
-            ):
+            case ast.AnnAssign(ast.Name("_UNSUPPORTED"), _, table):
                 yield from (
                     pair.elts[-1] for pair in ast.walk(table) if isinstance(pair, ast.Tuple)
                 )

@@ -144,6 +144,10 @@ class Field:
     is_complex: bool = attrs.field(default=False, repr=False, metadata={ADDED: True})
     #: If given, the field is shown only when the value at the first has the second.
     when: tuple[int, int] | None = attrs.field(default=None, repr=False, metadata={ADDED: True})
+    #: If given, the values from `index` on are an array of this dtype and shape, in C order.
+    array: tuple[str, tuple[int, ...]] | None = attrs.field(
+        default=None, repr=False, metadata={ADDED: True}
+    )
 
 
 @attrs.frozen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -221,12 +222,22 @@ def _fill(b: Builder, array: Array, value: Value, /) -> Value:
     return NONE
 
 
+def _item(b: Builder, array: Array, /) -> Value:
+    if math.prod(extents.shape_of(extents.fixed(b, array))) != 1:
+        raise Refusal("can only convert an array of size 1 to a Python scalar")
+    return conversions.to_python(elements.load(b, array.part(array.offset)))
+
+
 def _require(b: Builder, condition: Value, message: Value, /) -> Value:
     if conversions.truth(b, condition) != fold.TRUE:
         raise Refusal(messages.constant_string(message))
     return NONE
 
 
+_COMPOSED = (
+    *("count_nonzero", "cross", "inner", "ndim", "outer"),
+    *("shape", "size", "tril", "triu", "vdot"),
+)
 #: Those that are both a function of NumPy and a method.
 _SHARED: dict[str, Handler] = {
     **REDUCTIONS,
@@ -234,23 +245,25 @@ _SHARED: dict[str, Handler] = {
     "astype": _astype,
     "diagonal": _diagonal,
     "ravel": shapes.ravel,
+    "squeeze": shapes.squeeze,
     "swapaxes": shapes.swapaxes,
 }
 METHODS: dict[str, Handler] = {
     **_SHARED,
-    "clip": _inlined(np.clip),
+    "clip": _inlined(arrays.clip),
     "conj": _inlined(np.conjugate),
     "conjugate": _inlined(np.conjugate),
     "copy": _copy,
     "fill": _fill,
     "flatten": shapes.flatten,
+    "item": _item,
     "reshape": _variadic(shapes.reshape),
     "round": _inlined(np.round),
     "transpose": _variadic(shapes.transpose),
 }
 FUNCTIONS: dict[object, Handler] = {
     **{getattr(np, name): handler for name, handler in _SHARED.items()},
-    **{getattr(np, name): _inlined(getattr(arrays, name)) for name in ("cross", "outer", "vdot")},
+    **{getattr(np, name): _inlined(getattr(arrays, name)) for name in _COMPOSED},
     arrays.require: _require,
     np.amax: REDUCTIONS["max"],
     np.amin: REDUCTIONS["min"],
@@ -263,6 +276,7 @@ FUNCTIONS: dict[object, Handler] = {
     np.empty_like: _like_maker(None),
     np.expand_dims: shapes.expand_dims,
     np.eye: _eye,
+    np.flip: shapes.flip,
     np.full: _full,
     np.full_like: lambda b, a, /, fill_value, dtype=NONE: _like(b, a, fill_value, dtype),
     np.identity: lambda b, /, n, dtype=NONE: _eye(b, n, dtype=dtype),

@@ -93,6 +93,8 @@ def _of_array(b: Builder, array: Array, name: str) -> Value:
             return attrs.evolve(view, name=f"{array.name}.{name}")
         case "real":
             return array
+        case "imag" if dtypes.is_number(array.dtype):
+            return b.call(Static(np.zeros_like), [array])
         case "copy" if array.is_void:
             return Method(array, name)
         case "item" | "astype" | "view" if not array.shape and not array.dtype.names:

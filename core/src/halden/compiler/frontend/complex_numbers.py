@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from halden.compiler import fold
-from halden.compiler.frontend import conversions, flow, objects
+from halden.compiler.frontend import conversions, elementwise, flow, objects
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.conversions import PYTHON_COMPLEX
 from halden.compiler.frontend.values import (
@@ -26,6 +26,7 @@ from halden.compiler.frontend.values import (
     real,
     weak,
 )
+from halden.compiler.prelude import arrays
 from halden.compiler.prelude import complex_arithmetic as arithmetic
 from halden.compiler.prelude import complex_functions as functions
 from halden.compiler.signature import Type
@@ -94,6 +95,8 @@ def constructor(kind: Kind) -> Handler:
     zero = weak(fold.FALSE)
 
     def handler(b: Builder, /, real: Value = zero, imag: Value | None = None) -> Value:
+        if imag is None and not kind.weak and elementwise.is_array_like(real):
+            return elementwise.constructed(b, real, kind.dtype)
         if imag is None:
             real = objects.call_special(b, real, "__complex__") or real
             return conversions.construct_number(b, real, kind)
@@ -133,11 +136,16 @@ def _angle(b: Builder, z: Value, /) -> Value:
         y = Scalar(y.expr) if isinstance(value, Complex) else weak(fold.index(0))
         return b.call(Static(np.arctan2), [y, Scalar(x.expr, narrow=x.narrow)])
 
-    return flow.on_any_numbers(b, angle, z)
+    return elementwise.apply(b, lambda x: flow.on_any_numbers(b, angle, x), [z])
 
 
 def _part(which: int) -> Handler:
-    return lambda b, val, /: flow.on_any_numbers(b, lambda value: parts(value)[which], val)
+    def handler(b: Builder, val: Value, /) -> Value:
+        if elementwise.is_array_like(val):
+            return b.call(Static((arrays.real, arrays.imag)[which]), [val])
+        return flow.on_any_numbers(b, lambda value: parts(value)[which], val)
+
+    return handler
 
 
 FUNCTIONS: dict[object, Handler] = {

@@ -35,6 +35,14 @@ def has_axes(value: Value) -> TypeGuard[Array]:
     return isinstance(value, Array) and bool(value.shape)
 
 
+def is_array_like(value: Value) -> bool:
+    """A tuple of a class that converts itself to a number is not."""
+    converts = ("__complex__", "__float__", "__index__")
+    return has_axes(value) or (
+        isinstance(value, Tuple) and not any(hasattr(value.cls, name) for name in converts)
+    )
+
+
 def takes(*operands: Value) -> bool:
     """Whether an operator works on each element of these."""
     usable = (isinstance(x, Array | Tuple) or options_of(x) or is_big(x) for x in operands)
@@ -154,12 +162,9 @@ def fitted(
 ) -> tuple[Array, list[Array]]:
     """Both with one shape, which is constant as far as any of them is, and with no overlap."""
     for source in sources:
-        have, want = extents.numbers(source.shape), extents.numbers(target.shape)
-        if have is not None and want is not None and not _fits(have, want):
-            raise Refusal(
-                f"could not broadcast input array from shape {extents.shown(have)} into shape "
-                f"{extents.shown(want)}"
-            )
+        # A plain copy between arrays of declared shapes raises only if an item comes to it.
+        if b.fixed_extents or any(each.memory in b.notes.values for each in (target, source)):
+            _require_fit(source, target)
         shape = list(target.shape)
         for axis in range(-min(len(shape), len(source.shape)), 0):
             if isinstance(extent := source.shape[axis], ir.Const) and extent != ONE:
@@ -170,9 +175,16 @@ def fitted(
     return target, [broadcast_to(b, source, target.shape) for source in safe]
 
 
-def _fits(have: tuple[int, ...], want: tuple[int, ...]) -> bool:
+def _require_fit(source: Array, target: Array) -> None:
+    have, want = extents.numbers(source.shape), extents.numbers(target.shape)
+    if have is None or want is None:
+        return
     padded = (1,) * (len(have) - len(want)) + want
-    return all(x in (1, y) for x, y in zip(reversed(have), reversed(padded), strict=False))
+    if not all(x in (1, y) for x, y in zip(reversed(have), reversed(padded), strict=False)):
+        raise Refusal(
+            f"could not broadcast input array from shape {extents.shown(have)} into shape "
+            f"{extents.shown(want)}"
+        )
 
 
 def unshared(b: Builder, source: Array, target: Array) -> Array:
@@ -214,6 +226,8 @@ def apply(
         shape = common_shape(arrays)
         views = [broadcast_to(b, each, tuple(map(fold.index, shape))) for each in arrays]
     else:
+        for each in arrays:
+            _require_fit(each, out)
         out, views = fitted(b, out, arrays)
     is_sum = ufunc is np.add and len(views) == 2
     addends = tuple(iteration.strided(b, each) for each in views if is_sum)
@@ -257,6 +271,13 @@ def converted(b: Builder, array: Array, dtype: DType) -> Array:
     if not is_in_order(b, array):
         b.unordered.add(result.memory)
     return result
+
+
+def constructed(b: Builder, value: Value, dtype: DType) -> Array:
+    """`np.float32(value)` and its like, for an array or a tuple."""
+    if not isinstance(value, Array):
+        return from_items(b, value, dtype)
+    return value if value.dtype == dtype else converted(b, value, dtype)
 
 
 def is_in_order(b: Builder, array: Array) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import attrs
+
 from halden.compiler import fold, ir
 from halden.compiler.frontend import (
     conversions,
@@ -55,7 +57,8 @@ class _Selection:
         indices = {n: self._index(keys[n]) for n in places}
         common = elementwise.common_shape(list(indices.values()))
         basic = [sequences.WHOLE if n in indices else item for n, item in enumerate(keys)]
-        self._view = view = sequences.view(b, array, Tuple(tuple(basic)))
+        view = sequences.view(b, array, Tuple(tuple(basic)))
+        self._view = attrs.evolve(view, name=array.name) if view.shape == array.shape else view
         dots = next((n for n, item in enumerate(keys) if sequences.is_ellipsis(item)), len(keys))
         self._indices = {
             (n if n < dots else len(view.shape) - len(keys) + n): elementwise.broadcast_to(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import enum
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
@@ -15,12 +16,13 @@ import attrs
 import numpy as np
 
 from halden.compiler import fold, ir, status
-from halden.compiler.frontend import elements, flow, objects
+from halden.compiler.frontend import elements, extents, flow, iteration, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
     NONE,
+    Array,
     Complex,
     Either,
     Number,
@@ -110,6 +112,8 @@ def formatted(
             return [_format(value.value, conversion, spec)]
         case Text() if conversion in ("", "s") and not spec:
             return list(value.parts)
+        case Array() if value.shape and value.dtype.names is None:
+            return [_whole_array(b, extents.fixed(b, value), conversion, spec)]
     if not conversion and (own := objects.call_special(b, value, "__format__", Static(spec))):
         return _parts(own)
     for method in ("__repr__",) if conversion in ("r", "a") else ("__str__", "__repr__"):
@@ -124,7 +128,20 @@ def formatted(
                 *formatted(b, item, "a" if conversion == "a" else "r"),
             ]
         return [*parts, ",)" if len(value.items) == 1 else ")"]
-    raise unexpected(value, "a number, a string, a tuple or a record to format")
+    raise unexpected(value, "a number, a string, a tuple, an array or a record to format")
+
+
+def _whole_array(b: Builder, array: Array, conversion: Conversion, spec: str) -> str | Piece:
+    shape = extents.shape_of(array)
+    if (size := math.prod(shape)) > MAX_PRINTED_VALUES:
+        raise Refusal(
+            f"this text has {size} run-time values, but the limit is {MAX_PRINTED_VALUES}",
+            "show a slice of the array",
+        )
+    blank = _format(np.zeros(shape, array.dtype), conversion, spec)
+    places = (iteration.at(array, tuple(map(fold.index, each))) for each in np.ndindex(shape))
+    numbers = [elements.load(b, place) for place in places]
+    return Piece(numbers[0], conversion, spec, shape, tuple(numbers[1:])) if numbers else blank
 
 
 def _escaped(part: str | Piece) -> str | Piece:
@@ -170,6 +187,10 @@ def _send(
 def _field(piece: Piece, number: Number, sent: list[Scalar]) -> Field:
     """Adds to `sent` the plain numbers from which the host makes the piece."""
     index = len(sent)
+    if piece.shape:
+        sent += (Scalar(expr) for each in (number, *piece.others) for expr in each.exprs)
+        array = number.kind.dtype.name, piece.shape
+        return Field(index, piece.conversion, piece.spec, number.kind.is_complex, array=array)
     if isinstance(number, Complex):
         sent += number.parts
         return Field(index, piece.conversion, piece.spec, is_complex=True)

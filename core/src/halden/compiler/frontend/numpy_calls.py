@@ -22,7 +22,6 @@ from halden.compiler.frontend.values import (
     Number,
     Scalar,
     Static,
-    Tuple,
     Value,
     is_none,
     kind_of,
@@ -66,10 +65,8 @@ def constructor(kind: Kind) -> Handler:
     """The class of a real NumPy scalar."""
 
     def handler(b: Builder, x: Value = _PYTHON_ZERO, /) -> Value:
-        if isinstance(x, Tuple):
-            return elementwise.from_items(b, x, kind.dtype)
-        if elementwise.has_axes(x):
-            return x if x.dtype == kind.dtype else elementwise.converted(b, x, kind.dtype)
+        if elementwise.is_array_like(x):
+            return elementwise.constructed(b, x, kind.dtype)
         if kind.type.is_float and (isinstance(x, Static) or objects.is_object(x)):
             x = to_float(b, x)
         return conversions.construct_number(b, x, kind)
@@ -100,8 +97,23 @@ def _where(b: Builder, condition: Value, x: Value, y: Value, /) -> Value:
     return flow.on_any_numbers(b, choose, x, y)
 
 
+def _clip(
+    b: Builder,
+    a: Value,
+    /,
+    a_min: Value = NONE,
+    a_max: Value = NONE,
+    *,
+    min: Value = NONE,
+    max: Value = NONE,
+) -> Value:
+    if not all(map(is_none, (a_min, a_max))) and not all(map(is_none, (min, max))):
+        raise Refusal("np.clip takes min and max, or a_min and a_max, but not both")
+    return _clipped(b, a, min if is_none(a_min) else a_min, max if is_none(a_max) else a_max)
+
+
 @_on_elements
-def _clip(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
+def _clipped(b: Builder, a: Value, low: Value, high: Value, /) -> Value:
     limits = [(ufunc, v) for ufunc, v in ((np.maximum, low), (np.minimum, high)) if not is_none(v)]
 
     def clip(value: Scalar, *bounds: Scalar) -> Value:

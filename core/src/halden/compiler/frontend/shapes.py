@@ -84,6 +84,28 @@ def expand_dims(b: Builder, a: Value, /, axis: Value) -> Array:
     return attrs.evolve(array, shape=tuple(shape), strides=tuple(strides))
 
 
+def squeeze(b: Builder, a: Value, /, axis: Value = NONE) -> Array:
+    array = elementwise.as_array(b, a)
+    every = range(len(array.shape))
+    chosen = every if is_none(axis) else axes(b, axis, len(every))
+    extents.specialise(b, *(array.shape[n] for n in chosen))
+    if is_none(axis):
+        array = extents.fixed(b, array)
+    elif any(array.shape[n] != ONE for n in chosen):
+        raise Refusal("cannot select an axis to squeeze out which has size not equal to one")
+    return permuted(array, [n for n in every if n not in chosen or array.shape[n] != ONE])
+
+
+def flip(b: Builder, m: Value, /, axis: Value = NONE) -> Value:
+    array = elementwise.as_array(b, m)
+    offset, strides = array.offset, list(array.strides)
+    for n in range(len(strides)) if is_none(axis) else axes(b, axis, len(strides)):
+        last = fold.binary("mul", fold.binary("sub", array.shape[n], 1), strides[n])
+        offset = b.bind(fold.binary("add", offset, last))
+        strides[n] = b.bind(fold.binary("mul", strides[n], -1))
+    return elements.element(b, array.part(offset, array.shape, tuple(strides)))
+
+
 def dense_view(b: Builder, array: Array, shape: Sequence[int]) -> Array:
     """Another shape for an array whose elements follow each other in C order."""
     exprs = tuple(map(fold.index, shape))

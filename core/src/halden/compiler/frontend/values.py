@@ -223,11 +223,14 @@ class Slice:
 
 @attrs.frozen
 class Piece:
-    """A run-time number in a text."""
+    """A run-time number in a text, or the first of an array's."""
 
     value: Number | Either
     conversion: Literal["", "r", "s", "a"] = ""
     spec: str = ""
+    #: For an array: its shape, and its other elements in C order.
+    shape: tuple[int, ...] = ()
+    others: tuple[Number, ...] = ()
 
 
 @attrs.frozen

@@ -70,6 +70,12 @@ def vdot(a: Any, b: Any) -> Any:
     return dot((a.conj() if a.dtype.kind == "c" else a).reshape(-1), b.reshape(-1))
 
 
+def inner(a: Any, b: Any) -> Any:
+    a, b = np.asarray(a), np.asarray(b)
+    require(b.ndim <= 2, "np.inner takes a second operand of at most two axes here; use @")
+    return dot(a, b.T if a.ndim else b)
+
+
 def outer(a: Any, b: Any) -> Any:
     return np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1))
 
@@ -86,6 +92,50 @@ def cross(a: Any, b: Any) -> Any:
     y = a[..., 2] * b[..., 0] - a[..., 0] * b[..., 2]
     z = a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     return np.stack((x, y, z), -1)
+
+
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return np.asarray(a).astype(np.bool_).sum(axis, keepdims=keepdims)
+
+
+def clip(a: Any, min: Any = None, max: Any = None) -> Any:
+    return np.clip(a, min, max)
+
+
+def _diagonals(m: Any) -> Any:
+    """The number of each element's diagonal."""
+    require(m.ndim >= 2, "np.tril and np.triu take an array of at least two axes here")
+    return np.arange(m.shape[-1]) - np.arange(m.shape[-2])[:, None]
+
+
+def tril(m: Any, k: int = 0) -> Any:
+    m = np.asarray(m)
+    return np.where(_diagonals(m) <= k, m, np.zeros((), m.dtype))
+
+
+def triu(m: Any, k: int = 0) -> Any:
+    m = np.asarray(m)
+    return np.where(_diagonals(m) >= k, m, np.zeros((), m.dtype))
+
+
+def real(val: Any) -> Any:
+    return np.asarray(val).real
+
+
+def imag(val: Any) -> Any:
+    return np.asarray(val).imag
+
+
+def shape(a: Any) -> Any:
+    return np.asarray(a).shape
+
+
+def ndim(a: Any) -> Any:
+    return np.asarray(a).ndim
+
+
+def size(a: Any, axis: Any = None) -> Any:
+    return _count(np.asarray(a), axis)
 
 
 def require(condition: bool, message: str) -> None:

@@ -1,5 +1,6 @@
 """Turns the words that a kernel wrote for the host into errors, Python values and output."""
 
+import math
 import sys
 import threading
 from collections import deque
@@ -51,12 +52,21 @@ def _read_value(kind: ScalarType, word: int) -> Any:
     return value.item() if kind.weak else value
 
 
+def _read_array(part: Field, dtype: str, shape: tuple[int, ...], values: Sequence[Any]) -> Any:
+    flat = np.array(values[part.index :][: math.prod(shape) * (1 + part.is_complex)])
+    # A bfloat16 arrives as a float32, and stays one in a process without `ml_dtypes`.
+    scalar_class = np.sctypeDict.get(dtype, np.float32)
+    return (flat.view(dtype) if part.is_complex else flat.astype(scalar_class)).reshape(shape)
+
+
 def render(site: Site, values: Sequence[Any]) -> str:
     def field(part: Field) -> str:
         if part.when and values[part.when[0]] != part.when[1]:
             return ""
         value = values[part.index]
-        if part.is_complex:
+        if part.array:
+            value = _read_array(part, *part.array, values)
+        elif part.is_complex:
             whole = complex(value, values[part.index + 1])
             is_numpy = isinstance(value, np.generic)
             value = np.result_type(value, 1j).type(whole) if is_numpy else whole
