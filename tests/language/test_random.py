@@ -1,10 +1,12 @@
 """Random kernels agree with plain Python on the CPU."""
 
 import attrs
+import numpy as np
 import pytest
 
 import halden as hal
-from halden.testing import random_kernels
+from halden.testing import random_array_programs, random_kernels
+from halden.testing.mock import NO_TILES, PLAIN_TILES, SWIZZLED_TILES
 
 BATCH = 20
 
@@ -37,3 +39,23 @@ def test_a_wrong_value_or_a_missing_error_is_noticed():
         )
         case.outputs[0][3, 4] ^= 1
         assert "ints[3, 4]" in random_kernels.disagreement(case)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "first"),
+    [(NO_TILES, 0), (PLAIN_TILES, 4), (SWIZZLED_TILES, 8)],
+    ids=["none", "plain", "swizzled"],
+)
+def test_random_kernels_with_arrays_agree_with_numpy(mock, tiles, first):
+    mock.backend.tiles = tiles
+    assert all(map(random_array_programs.check, range(first, first + 4)))
+
+
+def test_the_command_takes_arrays_and_notices_a_wrong_value(capsys, monkeypatch):
+    command = ["--device=cpu", "--arrays", "--seed=23", "--count=1"]
+    assert random_kernels.main(command) == 0
+    assert capsys.readouterr().out == "1 of 1 kernels agree with Python on cpu:0\n"
+    upload = hal.array
+    monkeypatch.setattr(hal, "array", lambda values: upload(np.zeros_like(values)))
+    assert random_kernels.main(command) == 1
+    assert "but NumPy gives" in capsys.readouterr().out

@@ -3,7 +3,8 @@
     python -m halden.testing.random_kernels --device cpu --count 500 --seed 0
 
 A seed names one kernel and its inputs, so `--seed S --count 1` repeats a failure. A device without
-float64 gets other kernels, which have Python floats but no np.float64.
+float64 gets other kernels, which have Python floats but no np.float64. With `--arrays` the seeds
+name kernels that compute with whole arrays.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ import attrs
 import numpy as np
 
 import halden as hal
+from halden.testing import random_array_programs
 from halden.testing.random_expressions import LENGTH, NAMESPACE
 from halden.testing.random_programs import TOPICS, choose_topics, random_values, write_program
 from halden.testing.random_statements import INEXACT, RECORDS
@@ -169,9 +171,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", metavar="URI", help="default: the current device")
     parser.add_argument("--count", type=int, default=100, help="kernels to run (default: 100)")
     parser.add_argument("--seed", type=int, default=0, help="of the first kernel (default: 0)")
-    parser.add_argument(
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument(
         "--topic", action="append", choices=TOPICS, help="for every kernel (default: at random)"
     )
+    kinds.add_argument("--arrays", action="store_true", help="compute with whole arrays")
     options = parser.parse_args(argv)
     if options.count < 1:
         parser.error(f"--count is {options.count}, but must be at least 1")
@@ -181,20 +185,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(error))
     if missing := FEATURES - device.features:
         parser.error(f"{device.uri} lacks {' and '.join(sorted(missing))}, which the kernels use")
-    failures = 0
+    failures = refused = 0
     with hal.use(device):
         for seed in range(options.seed, options.seed + options.count):
             try:
-                check(seed, options.topic)
+                if options.arrays:
+                    refused += not random_array_programs.check(seed)
+                else:
+                    check(seed, options.topic)
             except AssertionError as error:
                 failures += 1
                 print(error, flush=True)
             except Exception as error:
                 error.add_note(f"in random kernel {seed}")
                 raise
-    print(
-        f"{options.count - failures} of {options.count} kernels agree with Python on {device.uri}"
-    )
+    count = options.count - refused
+    print(f"{count - failures} of {count} kernels agree with Python on {device.uri}")
+    if refused:
+        print(f"{refused} more were refused, for a limit or for a copy that stands in for a view")
     return 1 if failures else 0
 
 
