@@ -79,7 +79,7 @@ class Kernel:
         return ir.Kernel(info, tuple(words), tuple(self.body), tuple(self.scratch))
 
     def run(self, target=None):
-        """Updates the arrays, and gives the name, space and width of each vector access."""
+        """Updates the arrays, and gives the name and bytes of each access to global memory."""
         backend, kernel = self.backend, self.to_ir()
         codegen.verify(kernel)
         binary = compile_kernel(kernel, target or backend.info.target)
@@ -98,18 +98,20 @@ class Kernel:
             backend.allocator.free(block)
         function.close()
         stream.close()
-        return sorted(vector_accesses(binary.code))
+        return sorted(global_accesses(binary.code))
 
 
-def vector_accesses(code):
+def global_accesses(code):
+    """Those of single 64-bit words are left out, since every kernel has some of its own."""
     parsed = parse(code)
     of = parsed.definitions
     for each in parsed.instructions:
-        if each.name in {"Load", "Store"}:
-            storage, pointee = of[of[each.ids[0]].type].operands
-            if of[pointee].name == "TypeVector" and storage != "Input":
-                space = "shared" if storage == "Workgroup" else "global"
-                yield f"{each.name} {space} {of[pointee].operands[1]}"
+        if each.name in {"Load", "Store"} and of[each.ids[0]].name == "ConvertUToPtr":
+            pointee = of[of[of[each.ids[0]].type].operands[1]]
+            is_vector = pointee.name == "TypeVector"
+            cell, count = (of[pointee.ids[0]], pointee.operands[1]) if is_vector else (pointee, 1)
+            if is_vector or cell.operands[0] < 64:
+                yield each.name, cell.operands[0] // 8 * count
 
 
 @pytest.fixture
@@ -182,7 +184,7 @@ def test_two_teams_add_products_to_their_sums_in_a_loop(device, units, kind, tra
         for index in range(each):
             kernel.store(mine, index, kernel.load(sums, index))
 
-        assert kernel.run(target).count("Store global 2") == each // 2
+        assert kernel.run(target).count(("Store", 8)) == each // 2
         rows, columns = places_of_sums(unit, m, n)
         expected = before + (a @ b).reshape(2, m, n)[:, rows, columns]
         np.testing.assert_array_equal(after, expected, err_msg=str(unit))
@@ -210,17 +212,17 @@ def test_a_kernel_with_matrices_has_barriers_and_atomics_on_global_memory(device
 
 
 @pytest.mark.parametrize(
-    ("alignment", "offsets", "widths"),
+    ("alignment", "offsets", "sizes"),
     [
-        (16, (0, 1, 2, 3), "4"),
-        (16, (7, 5, 4, 6), "4"),
-        (8, (0, 1, 2, 3), "22"),
-        (16, (0, 1, 2), "2"),
-        (16, (1, 2), ""),
-        (0, (0, 1, 2, 3), ""),
+        (16, (0, 1, 2, 3), [16]),
+        (16, (7, 5, 4, 6), [16]),
+        (8, (0, 1, 2, 3), [8, 8]),
+        (16, (0, 1, 2), [4, 8]),
+        (16, (1, 2), [4, 4]),
+        (0, (0, 1, 2, 3), [4, 4, 4, 4]),
     ],
 )
-def test_aligned_runs_in_global_memory_are_vectors(device, alignment, offsets, widths):
+def test_aligned_runs_are_one_access(device, alignment, offsets, sizes):
     source = np.arange(40, dtype=np.float32).reshape(5, 8)
     result = np.full((5, 8), -1, np.int32)
     kernel = Kernel(device, 5, source, result)
@@ -228,8 +230,32 @@ def test_aligned_runs_in_global_memory_are_vectors(device, alignment, offsets, w
     values = [kernel.let(ir.Cast(kernel.load(read, each), Type.I32)) for each in offsets]
     for offset, value in zip(offsets, values, strict=True):
         kernel.store(written, offset, value)
-    assert kernel.run() == [f"{name} global {n}" for name in ("Load", "Store") for n in widths]
+    assert kernel.run() == [(name, size) for name in ("Load", "Store") for size in sizes]
     np.testing.assert_array_equal(result, np.where(np.isin(range(8), offsets), source, -1))
+
+
+@pytest.mark.parametrize("target", [None, "portable"])
+@pytest.mark.parametrize(
+    ("dtype", "nbytes"),
+    [("int8", 16), ("bool", 4), ("float16", 4), ("float16", 16), ("int16", 8), ("int64", 16)],
+)
+def test_a_run_of_any_type_keeps_its_elements_apart(device, dtype, nbytes, target):
+    """Each is widened, and stored back in the place of its mirror image."""
+    count = nbytes // np.dtype(dtype).itemsize
+    source = np.random.default_rng(0).integers(-2, 3, (5, count)).astype(dtype)
+    mirrored, widened = np.zeros_like(source), np.zeros(source.shape, np.float32)
+    kernel = Kernel(device, 5, source, mirrored, widened)
+    read, written = (kernel.argument(n, linear(count, ME), nbytes) for n in (0, 1))
+    values = [kernel.load(read, n) for n in range(count)]
+    for n, value in enumerate(values):
+        kernel.store(written, count - 1 - n, value)
+    for n, value in enumerate(values):
+        kernel.store(kernel.argument(2), linear(count, ME, n), ir.Cast(value, Type.F32))
+    assert kernel.run(target) == sorted(
+        [("Load", nbytes), ("Store", nbytes), *[("Store", 4)] * count]
+    )
+    np.testing.assert_array_equal(mirrored, source[:, ::-1])
+    np.testing.assert_array_equal(widened, source)
 
 
 def test_no_access_moves_past_another_to_the_same_element(device):
@@ -249,30 +275,23 @@ def test_no_access_moves_past_another_to_the_same_element(device):
     assert kernel.arrays[1][5] == 50
 
 
-@pytest.mark.parametrize(("step", "vectors"), [(4, True), (2, False)])
-def test_runs_in_shared_memory_are_vectors_only_if_they_stay_aligned(device, step, vectors):
-    """The offsets hold a variable that a loop carries, and a negative term."""
-    items, rounds = 6, 3
-    source = np.arange(4 * items, dtype=np.float32)
-    result = np.zeros((rounds, items, 5), np.float32)
-    kernel = Kernel(device, items, source, result)
-    shared, base = kernel.array(Type.F32, 64), kernel.let(i64(0))
+def test_a_loop_that_only_reads_global_memory_is_ordered_with_the_writes_around_it(device):
+    items, rounds = 128, 4
+    data = np.zeros(items, np.int64)
+    kernel = Kernel(device, items, data)
+    array, total = kernel.argument(0), kernel.let(i64(0))
 
-    def reverse(turn):
-        read = kernel.argument(0)
-        for n, value in enumerate([kernel.load(read, linear(4, ME, n)) for n in range(4)]):
-            kernel.store(shared, op("add", base, linear(-4, ME, 4 * items - 4 + n)), value)
+    def add_anothers(turn):
         kernel.body.append(ir.Barrier())
-        offsets = [*(linear(4, ME, n) for n in range(4)), ME]
-        written = kernel.argument(1, linear(5, linear(items, turn, ME)))
-        for n, offset in enumerate(offsets):
-            kernel.store(written, n, kernel.load(shared, op("add", base, offset)))
-        kernel.body += [ir.Barrier(), ir.Assign(base, op("add", base, step))]
+        theirs = kernel.load(array, op("and", linear(33, turn, ME), items - 1))
+        kernel.body += [ir.Assign(total, op("add", total, theirs)), ir.Barrier()]
 
-    kernel.repeat(rounds, reverse)
-    assert kernel.run() == ["Load shared 4", "Store shared 4"] * vectors
-    backwards = source.reshape(items, 4)[::-1]
-    assert (result == np.column_stack([backwards, backwards.ravel()[:items]])).all()
+    kernel.store(array, ME, op("and", op("shr", ME, 2), 15))
+    kernel.repeat(rounds, add_anothers)
+    kernel.store(array, ME, total)
+    kernel.run()
+    first = np.arange(items) >> 2 & 15
+    np.testing.assert_array_equal(data, sum(np.roll(first, -33 * n) for n in range(rounds)))
 
 
 def test_fused_float32_sums_keep_special_values_and_their_order(device):

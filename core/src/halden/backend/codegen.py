@@ -13,6 +13,7 @@ Lowered IR has no node that `ir` marks high level. A variable may be assigned by
 
 from halden.compiler import cache, ir, status, walk
 from halden.compiler.cpp import TABLE_ENTRY, VALUE_ENTRY, Dialect, dynamic_shared_bytes, emit_cpp
+from halden.compiler.cpp.runs import Run, find_runs
 from halden.compiler.evaluator import PreparedKernel, evaluate
 from halden.compiler.passes.grid import GridKernel, GridTarget, to_grid
 from halden.compiler.passes.lowering import Proof, Rows, lower, prove_launch, split_rows
@@ -38,11 +39,13 @@ __all__ = [
     "Proof",
     "Routine",
     "Rows",
+    "Run",
     "Type",
     "cache",
     "dynamic_shared_bytes",
     "emit_cpp",
     "evaluate",
+    "find_runs",
     "format_kernel",
     "ir",
     "kernel_from_bytes",

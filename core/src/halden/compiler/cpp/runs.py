@@ -16,13 +16,18 @@ _WIDEST_BYTES = 16
 
 @attrs.frozen
 class Run:
-    """The statements at `positions` in a block, which access the elements from `offset` on.
+    """The statements at `positions` in a block, which access the `memory` from `offset` on.
 
     The loads may all happen at the first of them, and the stores at the last.
     """
 
+    memory: ir.Global
     offset: int
     positions: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.positions) * self.memory.type.size
 
 
 @attrs.frozen
@@ -44,11 +49,11 @@ def find_runs(block: ir.Block) -> dict[int, Run]:
         own, offset = _window(statement)
         for window, members in list(gathering.items()):
             if offset in members if window == own else not _may_cross(window, statement, own):
-                runs += _whole_parts(window.offset, window.count, gathering.pop(window))
+                runs += _whole_parts(window, gathering.pop(window))
         if own:
             gathering.setdefault(own, {})[offset] = position
     for window, members in gathering.items():
-        runs += _whole_parts(window.offset, window.count, members)
+        runs += _whole_parts(window, members)
     return {position: run for run in runs for position in run.positions}
 
 
@@ -80,11 +85,12 @@ def _may_cross(window: _Window, statement: ir.Statement, own: _Window | None) ->
     return not (window.writes or statement.effects.writes or memory.system)
 
 
-def _whole_parts(offset: int, count: int, members: dict[int, int]) -> Iterator[Run]:
+def _whole_parts(window: _Window, members: dict[int, int]) -> Iterator[Run]:
     """The widest aligned parts of a window in which every element is accessed."""
+    offset, count = window.offset, window.count
     offsets = range(offset, offset + count)
     if count > 1 and all(each in members for each in offsets):
-        yield Run(offset, tuple(members[each] for each in offsets))
+        yield Run(window.memory, offset, tuple(members[each] for each in offsets))
     elif count > 2:
         for half in (offset, offset + count // 2):
-            yield from _whole_parts(half, count // 2, members)
+            yield from _whole_parts(attrs.evolve(window, offset=half, count=count // 2), members)

@@ -36,12 +36,12 @@ class Arithmetic:
     """Each method takes and returns registers. `type` is the IR type of the operands."""
 
     def __init__(
-        self, builder: Builder, target: Target, fast_math: bool = False, has_tiles: bool = False
+        self, builder: Builder, target: Target, fast_math: bool = False, spread: bool = False
     ) -> None:
         self._builder = builder
         self._fast_math = fast_math
-        # A float32 matrix product takes 1.6 times as long on an H100 without it.
-        self._contracts = has_tiles and target.contract and not fast_math
+        # A float32 matrix product takes 1.5 times as long on an H100 without it.
+        self._contracts = spread and target.contract and not fast_math
         self._target = target
         #: The factors of each float product, by the product's id.
         self._factors: dict[int, tuple[Value, Value]] = {}

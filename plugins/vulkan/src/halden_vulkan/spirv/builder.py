@@ -343,14 +343,15 @@ class Builder:
         return result.get()
 
     @contextlib.contextmanager
-    def loop(self) -> Iterator[None]:
+    def loop(self, may_unroll: bool = True) -> Iterator[None]:
         """Repeats until `leave`."""
         header, body, next_round, merge = (self.module.new_id() for _ in range(4))
         loop = _Loop(merge, next_round)
         self.has_loops = True
         self._end("Branch", header)
         self._start(header)
-        self.emit("LoopMerge", merge, next_round, 0)
+        control = ENUMS["LoopControl"]["None" if may_unroll else "DontUnroll"]
+        self.emit("LoopMerge", merge, next_round, control)
         self._end("Branch", body)
         self._start(body)
         self._function.loops.append(loop)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -14,9 +15,8 @@ from halden_vulkan.spirv import approximate, subgroups
 from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
 from halden_vulkan.spirv.builder import Builder, Value, Variable
 from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
-from halden_vulkan.spirv.matrices import Sums
+from halden_vulkan.spirv.matrices import OPERAND_ALIGNMENT, Sums
 from halden_vulkan.spirv.memory import Memory, Place
-from halden_vulkan.spirv.runs import WIDTH, Run, Runs
 from halden_vulkan.target import Target
 
 #: Vulkan promises this much shared memory, so a bundle's kernel may count on it.
@@ -60,12 +60,10 @@ def _gains_from_coarsening(kernel: ir.Kernel, target: Target) -> bool:
     )
 
 
-def _has_tiles(kernel: ir.Kernel) -> bool:
-    """Whether it moves large values. Only such a kernel has runs, and fuses float32."""
-    return kernel.info.spread or any(
-        isinstance(each, ir.MatrixMultiply)
-        or (isinstance(memory := walk.memory(each), ir.Global) and memory.alignment)
-        for each in walk.statements(kernel.body)
+def _writes_global(block: ir.Block) -> bool:
+    return any(
+        each.effects.writes and isinstance(walk.memory(each), ir.Global)
+        for each in walk.statements(block)
     )
 
 
@@ -101,15 +99,14 @@ class _Emitter:
         self._kernel = kernel = grid.kernel
         self._group_size = grid.plan.group_size
         self.builder = builder = Builder()
-        has_tiles = _has_tiles(kernel)
-        self._arithmetic = Arithmetic(builder, target, kernel.info.fast_math, has_tiles)
+        self._arithmetic = Arithmetic(builder, target, kernel.info.fast_math, kernel.info.spread)
         self.memory = Memory(builder, target, self._arithmetic, math.prod(self._group_size))
         self._values: dict[ir.Var | ir.Id, Value] = {}
         self._variables: dict[ir.Var, Variable] = {}
-        self._writes_global = any(
-            isinstance(each, ir.Store | ir.Atomic) and isinstance(each.memory, ir.Global)
-            for each in walk.statements(kernel.body)
-        )
+        #: Whether a barrier at this point has to order accesses to global memory too.
+        self._orders_global = _writes_global(kernel.body)
+        #: Variables that hold some bits of a local id.
+        self._id_bits: set[ir.Var] = set()
 
         self._products = [
             each for each in walk.statements(kernel.body) if isinstance(each, ir.MatrixMultiply)
@@ -117,10 +114,6 @@ class _Emitter:
         if self._products:
             builder.module.use_vulkan_memory_model()
         self._sums: dict[ir.Memory, Sums] = {}
-        searched = kernel.body if has_tiles else ()
-        self._runs = Runs(searched, _variables_in_memory(searched, kernel.words))
-        #: The components so far of each run that has begun, by their place in its vector.
-        self._vectors: dict[Run, dict[int, Value]] = {}
 
         self._extra = extra = grid.plan.extra_words
         self.pushes_extra = extra < target.push_words
@@ -159,14 +152,14 @@ class _Emitter:
             if isinstance(each, ir.Atomic) and not self.memory.is_native(each.op, each.memory.type)
         }
         units = {each.memory: each.unit for each in self._products}
-        wide = self._runs.arrays | {m.memory for s in self._products for m in (s.left, s.right)}
-        # Those that must be aligned to 16 bytes go first, so that they need no padding.
-        for scratch in sorted(self._kernel.scratch, key=lambda each: each not in wide):
+        for scratch in self._kernel.scratch:
             if scratch in units:
                 self._sums[scratch] = Sums(self.builder, scratch, units[scratch])
             else:
-                width = WIDTH if scratch in wide and self._runs.fits_vectors(scratch) else 1
-                self.memory.declare(scratch, scratch in needs_integers, width)
+                # An operand must be aligned, but Vulkan can only ask that of an array of vectors.
+                # A driver packs the arrays in any order, so each takes a whole number of those.
+                multiple = OPERAND_ALIGNMENT if units else 1
+                self.memory.declare(scratch, scratch in needs_integers, multiple)
 
     def _declare(self, body: ir.Block, inputs: Sequence[ir.Var]) -> None:
         for variable in _variables_in_memory(body, inputs):
@@ -254,39 +247,36 @@ class _Emitter:
     # Statements
 
     def _block(self, block: ir.Block) -> None:
-        runs = self._runs.within(block)
-        for position, statement in enumerate(block):
+        runs = codegen.find_runs(block)
+        elements: dict[int, Value] = {}
+        for position, s in enumerate(block):
             if not self.builder.reachable:
                 return
-            if run := runs.get(position):
-                self._in_run(statement, run, run.components[position])
+            run = runs.get(position)
+            # A run of less than a word gains too little.
+            if run and isinstance(s, ir.Load | ir.Store) and run.nbytes >= 4:
+                self._in_run(s, position, run, elements)
             else:
-                self._statement(statement)
+                self._statement(s)
 
-    def _in_run(self, s: ir.Statement, run: Run, component: int) -> None:
-        parts = self._vectors.setdefault(run, {})
+    def _in_run(
+        self, s: ir.Load | ir.Store, position: int, run: codegen.Run, elements: dict[int, Value]
+    ) -> None:
+        """The `elements` are those in transit, by the position of their statement."""
+        kind, value = run.memory.type, self._evaluator()
+
+        def address() -> Value:
+            return value(run.memory.address) + run.offset * kind.size
+
         if isinstance(s, ir.Load):
-            if not parts:
-                parts.update(enumerate(self.memory.load_vector(self._vector_place(run))))
-            self._assign(s.target, parts.pop(component))
+            if position == min(run.positions):
+                loaded = self.memory.load_run(address(), kind, len(run.positions))
+                elements.update(zip(run.positions, loaded, strict=True))
+            self._assign(s.target, elements.pop(position))
         else:
-            assert isinstance(s, ir.Store)
-            parts[component] = self._evaluator()(s.value)
-            if len(parts) == run.width:
-                values = [parts.pop(each) for each in range(run.width)]
-                self.memory.store_vector(self._vector_place(run), values)
-
-    def _vector_place(self, run: Run) -> Place:
-        memory, start, value = run.memory, run.start, self._evaluator()
-        if isinstance(memory, ir.Global):
-            address = value(memory.address) + start.constant * memory.type.size
-            return self.memory.vector_at_address(address, memory.type, run.width)
-        first = self.builder.constant(0, Type.I32)
-        for term, factor in start.terms.items():
-            first += value(term).to(Type.I32) * factor
-        # With the constant added last, a driver can make it part of the instruction.
-        index = (first >> 2) + (first.like(start.constant) >> 2)
-        return self.memory.entry(memory, index)
+            elements[position] = value(s.value)
+            if position == max(run.positions):
+                self.memory.store_run(address(), kind, [elements.pop(n) for n in run.positions])
 
     def _assign(self, target: ir.Var, value: Value) -> None:
         if target in self._variables:
@@ -299,6 +289,8 @@ class _Emitter:
         match s:
             case ir.Assign():
                 self._assign(s.target, value(s.value))
+                if s.target not in self._variables and self._is_id_bits(s.value):
+                    self._id_bits.add(s.target)
             case ir.Load() if s.memory in self._sums:
                 self._assign(
                     s.target, memory.load(self._sums[s.memory].element(s.offset), Type.F32)
@@ -327,7 +319,7 @@ class _Emitter:
             case ir.For():
                 self._for(s, value(s.count))
             case ir.Loop():
-                with builder.loop():
+                with self._loop(s.body):
                     self._block(s.body)
             case ir.Break():
                 builder.leave()
@@ -354,7 +346,7 @@ class _Emitter:
         if isinstance(loop.count, ir.Const) and 0 <= loop.count.value < 2**31:
             count = builder.constant(loop.count.value, Type.U32)
         upcoming = builder.variable(count.type, count.like(0))
-        with builder.loop():
+        with self._loop(loop.body):
             counter = upcoming.get()
             with builder.when(counter >= count):
                 builder.leave()
@@ -362,9 +354,33 @@ class _Emitter:
             self._assign(loop.counter, counter.to(Type.I64))
             self._block(loop.body)
 
+    @contextlib.contextmanager
+    def _loop(self, body: ir.Block) -> Iterator[None]:
+        """A spread kernel's loop that only reads global memory has it ordered just at its ends.
+
+        On NVIDIA GPUs, a barrier that orders it also waits for the loads of the next round.
+        """
+        at_ends = (
+            self._kernel.info.spread
+            and self._orders_global
+            and walk.contains(body, ir.Barrier)
+            and not (_writes_global(body) or walk.contains(body, ir.Return))
+        )
+        # NVIDIA's driver would make eight copies, and a product then takes a fifth longer.
+        is_pipeline = walk.contains(body, ir.MatrixMultiply) and walk.contains(body, ir.Barrier)
+        if at_ends:
+            self._barrier()
+            self._orders_global = False
+        with self.builder.loop(may_unroll=not is_pipeline):
+            yield
+        if at_ends:
+            self._orders_global = True
+            if self.builder.reachable:
+                self._barrier()
+
     def _barrier(self) -> None:
         builder = self.builder
-        spaces = ("WorkgroupMemory", "UniformMemory")[: 1 + self._writes_global]
+        spaces = ("WorkgroupMemory", "UniformMemory")[: 1 + self._orders_global]
         group = builder.enum("Scope", "Workgroup")
         if builder.module.has_vulkan_memory_model:
             spaces += ("MakeAvailable", "MakeVisible")
@@ -403,6 +419,9 @@ class _Emitter:
                 return arithmetic.constant(e.value, e.type)
             case ir.Binary(op="div", right=ir.Const(value=divisor)) if e.type.is_float:
                 return arithmetic.divide_by_constant(value(e.left), divisor, e.type)
+            case ir.Binary("and") if self._kernel.info.spread and self._is_id_bits(e):
+                # This mask need not be hidden, which would cost a float32 product 20 registers.
+                return value(e.left) & value(e.right)
             case ir.Binary():
                 return arithmetic.binary(e.op, value(e.left), value(e.right), e.type)
             case ir.Compare():
@@ -421,6 +440,14 @@ class _Emitter:
             case ir.Math():
                 return arithmetic.math(e.name, [value(each) for each in e.args], e.type)
         raise UnsupportedError(f"Vulkan kernels cannot hold a {e.__class__.__name__}")
+
+    def _is_id_bits(self, e: ir.Expr) -> bool:
+        match e:
+            case ir.Binary("and" | "shr", whole, ir.Const()):
+                return self._is_id_bits(whole)
+            case ir.Var():
+                return e in self._id_bits
+        return isinstance(e, ir.Id) and e.kind == "local"
 
     def _routine(self, routine: codegen.Routine, *arguments: Value) -> Value:
         """Writes the body of a function of the math library, which has variables of its own."""

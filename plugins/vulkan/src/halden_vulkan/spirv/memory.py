@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -36,17 +38,6 @@ class Place:
     shift: Value | None = None
     #: The memory operands of a load or store.
     access: tuple[int, ...] = ()
-    #: If more than 1, the pointer is to a vector of so many cells.
-    width: int = 1
-
-
-@attrs.frozen
-class _Array:
-    """A variable whose *entries* are cells, or vectors of `width` cells."""
-
-    variable: int
-    cell: Type
-    width: int
 
 
 class Memory:
@@ -57,7 +48,7 @@ class Memory:
         self._builder = builder
         self._target = target
         self._arithmetic = arithmetic
-        self._arrays: dict[str, _Array] = {}
+        self._arrays: dict[str, tuple[int, Type]] = {}
         self.shared_bytes = 0
 
     def _cell(self, type: Type, as_integer: bool) -> Type:
@@ -75,8 +66,8 @@ class Memory:
         }
         return op == "add" and native.get(type, False)
 
-    def declare(self, scratch: ir.Scratch, as_integer: bool, width: int = 1) -> None:
-        """A shared array of 4-byte elements may be made of vectors of `width`."""
+    def declare(self, scratch: ir.Scratch, as_integer: bool, multiple: int = 1) -> None:
+        """A shared array is padded to a `multiple` of bytes."""
         module, kind = self._builder.module, scratch.type
         if scratch.space == "local":
             cell = self._arithmetic.register(kind)
@@ -84,11 +75,12 @@ class Memory:
             variable = self._builder.local(module.array(cell, max(scratch.size, 1)))
         else:
             cell = self._cell(kind, as_integer)
-            length = max(-(-scratch.size * kind.size // cell.size), 1)
-            variable = module.variable("Workgroup", module.array(cell, length // width, width))
+            multiple = max(multiple, cell.size)
+            length = max(-(-scratch.size * kind.size // multiple), 1) * multiple // cell.size
+            variable = module.variable("Workgroup", module.array(cell, length))
             self.shared_bytes += length * cell.size
         module.name(variable, scratch.name)
-        self._arrays[scratch.name] = _Array(variable, cell, width)
+        self._arrays[scratch.name] = variable, cell
 
     def _place(
         self, pointer: int, storage: str, cell: Type, shift: Value | None = None, width: int = 1
@@ -99,7 +91,7 @@ class Memory:
         if storage != "Function" and self._builder.module.has_vulkan_memory_model:
             # In that model, barriers order only such accesses.
             flags |= ENUMS["MemoryAccess"]["NonPrivatePointer"]
-        return Place(pointer, storage, cell, shift, (flags, *alignment) if flags else (), width)
+        return Place(pointer, storage, cell, shift, (flags, *alignment) if flags else ())
 
     def at_address(
         self, address: Value, type: Type, as_integer: bool = False, may_be_invalid: bool = False
@@ -117,13 +109,6 @@ class Memory:
         pointer = builder.module.pointer(_GLOBAL, builder.module.scalar(cell))
         converted = builder.result("ConvertUToPtr", pointer, address.id)
         return self._place(converted, _GLOBAL, cell, shift)
-
-    def vector_at_address(self, address: Value, type: Type, width: int) -> Place:
-        """The address is a multiple of the vector's size."""
-        builder = self._builder
-        pointer = builder.module.pointer(_GLOBAL, builder.module.vector(type, width))
-        converted = builder.result("ConvertUToPtr", pointer, self._for_each_item(address).id)
-        return self._place(converted, _GLOBAL, type, width=width)
 
     def _for_each_item(self, address: Value) -> Value:
         """The same address, in a form that lavapipe cannot tell is the same for all items.
@@ -145,55 +130,68 @@ class Memory:
 
     def in_scratch(self, scratch: ir.Scratch, offset: Value) -> Place:
         builder = self._builder
-        array = self._arrays[scratch.name]
-        cell = array.cell
+        variable, cell = self._arrays[scratch.name]
         storage = "Function" if scratch.space == "local" else "Workgroup"
         index, shift = offset.to(Type.U32), None
         if storage == "Workgroup" and cell.size > scratch.type.size:
             byte = index * scratch.type.size
             index, shift = byte >> 2, (byte & 3) << 3
         pointer = builder.module.pointer(storage, builder.module.scalar(cell))
-        path = [index]
-        if array.width > 1:
-            path = [index >> array.width.bit_length() - 1, index & array.width - 1]
-        chain = builder.result("AccessChain", pointer, array.variable, *(each.id for each in path))
+        chain = builder.result("AccessChain", pointer, variable, index.id)
         return self._place(chain, storage, cell, shift)
 
-    def entry_bytes(self, shared: ir.Scratch) -> int:
-        array = self._arrays[shared.name]
-        return array.cell.size * array.width
+    def cell_of(self, scratch: ir.Scratch) -> Type:
+        return self._arrays[scratch.name][1]
 
-    def entry(self, shared: ir.Scratch, index: Value) -> Place:
-        """A whole cell or vector of a shared array, whichever it is made of."""
-        builder, array = self._builder, self._arrays[shared.name]
-        entry = builder.module.entry_type(array.cell, array.width)
-        pointer = builder.module.pointer("Workgroup", entry)
-        chain = builder.result("AccessChain", pointer, array.variable, index.id)
-        return self._place(chain, "Workgroup", array.cell, width=array.width)
+    def _run(self, address: Value, type: Type, count: int) -> tuple[Place, int, int]:
+        """The place, SPIR-V type and number of the cells of a run. Narrow elements share words."""
+        builder, module = self._builder, self._builder.module
+        cell = self._arithmetic.register(type) if type.size >= 4 else Type.U32
+        width = count * type.size // cell.size
+        whole = module.vector(cell, width) if width > 1 else module.scalar(cell)
+        address = self._for_each_item(address)
+        pointer = builder.result("ConvertUToPtr", module.pointer(_GLOBAL, whole), address.id)
+        return self._place(pointer, _GLOBAL, cell, width=width), whole, width
 
-    def load_vector(self, place: Place) -> list[Value]:
+    def load_run(self, address: Value, type: Type, count: int) -> list[Value]:
+        """Adjacent elements in one access. They fill whole words, and are aligned to their size."""
         builder = self._builder
-        kind = builder.module.vector(place.cell, place.width)
-        vector = builder.result("Load", kind, place.pointer, *place.access)
-        return [
-            builder.value("CompositeExtract", place.cell, vector, n) for n in range(place.width)
-        ]
+        place, whole, width = self._run(address, type, count)
+        loaded = builder.result("Load", whole, place.pointer, *place.access)
+        cells = [Value(builder, loaded, place.cell)]
+        if width > 1:
+            cells = [builder.value("CompositeExtract", place.cell, loaded, n) for n in range(width)]
+        if type.size >= 4:
+            return cells
+        shifts = [builder.constant(bit, Type.U32) for bit in range(0, 32, type.bits)]
+        return [self._element(cell, shift, type) for cell in cells for shift in shifts]
 
-    def store_vector(self, place: Place, values: Sequence[Value]) -> None:
+    def store_run(self, address: Value, type: Type, values: Sequence[Value]) -> None:
+        """The reverse of `load_run`."""
         builder = self._builder
-        kind = builder.module.vector(place.cell, place.width)
-        vector = builder.result("CompositeConstruct", kind, *(each.id for each in values))
-        builder.emit("Store", place.pointer, vector, *place.access)
+        place, whole, width = self._run(address, type, len(values))
+        if type.size < 4:
+            step, mask = 4 // type.size, (1 << type.bits) - 1
+            parts = [(x.to(Type.U32) & mask) << n % step * type.bits for n, x in enumerate(values)]
+            words = (parts[n : n + step] for n in range(0, len(parts), step))
+            values = [functools.reduce(operator.or_, word) for word in words]
+        cells = [each.id for each in values]
+        stored = builder.result("CompositeConstruct", whole, *cells) if width > 1 else cells[0]
+        builder.emit("Store", place.pointer, stored, *place.access)
 
     def load(self, place: Place, type: Type) -> Value:
-        value = self._builder.value("Load", place.cell, place.pointer, *place.access)
+        cell = self._builder.value("Load", place.cell, place.pointer, *place.access)
+        return self._element(cell, place.shift, type)
+
+    def _element(self, value: Value, shift: Value | None, type: Type) -> Value:
+        """The register for an element of a cell that has been loaded."""
         if type.size >= 4:
             return value.bits_as(self._arithmetic.register(type))
         # If NVIDIA's driver 580 can see that the value is narrow, it may compute in 16 bits and
         # widen the result wrongly: `-x` of -32768 gives 32768, and bits are counted twice.
         value = value.to(Type.U32) | unknown_zero(self._builder)
-        if place.shift is not None:
-            value = value >> place.shift & (1 << type.bits) - 1
+        if shift is not None:
+            value = value >> shift & (1 << type.bits) - 1
         if type is Type.BOOL:
             return value.ne(0)
         return self._arithmetic.wrap(value, type) if type.is_signed else value
