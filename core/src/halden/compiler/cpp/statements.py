@@ -176,8 +176,12 @@ class Statements:
                 count = self._names.fresh(Type.I64, "count")
                 self._set(count, self._text(loop.count))
             head = f"for (u64 {counter} = 0; (i64){counter} < {self._number(count)}; ++{counter})"
-            if _talks_to_host(loop.body):
-                self._line("#pragma unroll 1")  # Copies of cold code only slow the compiler.
+            # Copies of cold code only slow the compiler. A spread kernel has all the copies that it
+            # wants of its accesses, and the addresses of more would take its sums' registers.
+            memories = map(walk.memory, walk.statements(loop.body))
+            is_done = self._kernel.info.spread and any(isinstance(x, ir.Global) for x in memories)
+            if _talks_to_host(loop.body) or (is_done and isinstance(count, ir.Const)):
+                self._line("#pragma unroll 1")
         self._nested(head, loop.body)
         self._line("}")
 

@@ -5,7 +5,8 @@ reports for all the checks. That keeps the cold code small.
 
 An item cannot skip a barrier on its own. It skips only to the next point that its group reaches
 together, the group votes there, and if any item has failed they all skip to the end. So the control
-flow around barriers is only ever decided by items that have not failed.
+flow around barriers is only ever decided by items that have not failed. A check that all items
+pass or fail together needs no vote.
 """
 
 from __future__ import annotations
@@ -13,9 +14,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import attrs
+
 from halden.compiler import ir, walk
 from halden.compiler.passes import control, reports
 from halden.compiler.passes.shorthand import all_of, binary, compare, i64, negation, u32
+from halden.compiler.passes.uniformity import uniform_variables
 from halden.compiler.signature import Type
 
 _NO_FAILURE = -2
@@ -105,6 +109,7 @@ class _Group:
     ) -> None:
         self._failures = Failures(kernel, names)
         self._names = names
+        self._kernel = kernel
         self._rank = kernel.info.rank
         self._place = place
         self._votes = votes
@@ -112,16 +117,20 @@ class _Group:
         # the cell that a slower one has yet to read.
         self._cell = names.fresh(Type.I64, "cell")
         self._has_voted = False
+        self._uniform: frozenset[ir.Var] = frozenset()
 
     def lower(self, block: ir.Block) -> ir.Block:
+        self._uniform = uniform_variables(attrs.evolve(self._kernel, body=block))
         body, _ = self._block(block, last=True)
+        if walk.contains(body, ir.Check):
+            body = self._failures.item(body, self._place, shared_thread=False)
         if self._has_voted:
             first = all_of([compare("eq", ir.Id("local", axis), 0) for axis in range(self._rank)])
             body = (
                 ir.Assign(self._cell, i64(0)),
                 ir.If(first, tuple(ir.Store(self._votes, i64(cell), u32(0)) for cell in (0, 1))),
                 ir.Barrier(),
-                *self._failures.item(body, self._place, shared_thread=False),
+                *body,
             )
         return self._failures.reported(body)
 
@@ -143,7 +152,12 @@ class _Group:
         unsettled = False
         for joint, positions in itertools.groupby(range(len(block)), is_joint):
             if not joint:
-                run = tuple(block[position] for position in positions)
+                numbers = list(positions)
+                run = tuple(block[position] for position in numbers)
+                if not unsettled and (numbers[0] < final or not last):
+                    unanimous = tuple(itertools.takewhile(self._is_unanimous, run))
+                    out += unanimous
+                    run = run[len(unanimous) :]
                 lowered = self._failures.item(run, self._place, shared_thread=False)
                 out += [ir.If(negation(self._failures.failed), lowered)] if unsettled else lowered
                 unsettled = unsettled or walk.contains(run, ir.Check)
@@ -160,6 +174,15 @@ class _Group:
         if unsettled and not last:
             return (*out, *self._vote()), False
         return tuple(out), unsettled
+
+    def _is_unanimous(self, statement: ir.Statement) -> bool:
+        """Whether it stops either all items or none."""
+        if not isinstance(statement, ir.Check):
+            return not walk.contains([statement], ir.Check)
+        return all(
+            leaf in self._uniform if isinstance(leaf, ir.Var) else leaf.kind == "group"
+            for leaf in walk.leaves(statement.condition)
+        )
 
     def _joint(self, statement: ir.Statement, last: bool) -> tuple[ir.Statement, bool]:
         if isinstance(statement, ir.If):

@@ -43,7 +43,9 @@ class Lowering:
         if kernel.info.fast_math:
             approximated = approximate_math(self.checked, self.names, native_math)
             self.checked = self.simplify(approximated, self.inputs)
-        self._may_copy = sum(1 for _ in walk.statements(self.checked)) <= _MAX_COPIED
+        # A spread kernel is long, and its checks are few and outside its loops over elements.
+        is_short = sum(1 for _ in walk.statements(self.checked)) <= _MAX_COPIED
+        self._may_copy = is_short and not kernel.info.spread
 
     def simplify(
         self,
@@ -52,7 +54,7 @@ class Lowering:
         outputs: Collection[ir.Var] = (),
         split_loops: bool = False,
     ) -> ir.Block:
-        simplifier = Simplifier(tuple(block), inputs, self.names, outputs)
+        simplifier = Simplifier(tuple(block), inputs, self.names, outputs, self.kernel.info.spread)
         return remove_dead_code(simplifier.run(split_loops=split_loops), outputs)
 
     def split_loops(self, block: ir.Block, inputs: Inputs) -> ir.Block:

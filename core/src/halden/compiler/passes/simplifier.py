@@ -32,7 +32,11 @@ _MAX_TRIALS = 4
 
 
 class Simplifier:
-    """Simplifies one block. `outputs` are variables that something after the block reads."""
+    """Simplifies one block. `outputs` are variables that something after the block reads.
+
+    In a `spread` kernel all threads of a group make each write to global memory at the same point
+    of the program, so no barrier shows them one that the block has not had.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,9 @@ class Simplifier:
         inputs: Mapping[ir.Var | ir.Id, Input],
         names: walk.Names,
         outputs: Collection[ir.Var] = (),
+        spread: bool = False,
     ) -> None:
+        self._spread = spread
         self.builder = Builder(names)
         self._block = block
         self._scope, self._facts = self.builder.scope, self.builder.facts
@@ -173,7 +179,8 @@ class Simplifier:
         effects = statement.effects
         for kind in self._writes:
             written = effects.writes and isinstance(walk.memory(statement), kind)
-            self._writes[kind] += written or effects.synchronizes
+            is_private = self._spread and kind is ir.Global and effects.collective
+            self._writes[kind] += written or (effects.synchronizes and not is_private)
 
     def _check(self, check: ir.Check) -> None:
         condition = self.value(check.condition)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -54,11 +54,12 @@ class Chain:
         self.extents = tuple(int(n.value) if isinstance(n, ir.Const) else None for n in self.counts)
         statements = list(walk.statements([loop]))
         writes = Counter(map(walk.target, statements))
-        self._definitions: dict[ir.Expr, ir.Expr] = {
+        definitions: dict[ir.Expr, ir.Expr] = {
             s.target: s.value
             for s in statements
             if isinstance(s, ir.Assign) and writes[s.target] == 1
         }
+        self._sums = Sums(self.counters, definitions)
         self.accesses = [self.access(s) for s in statements if isinstance(s, ir.Load | ir.Store)]
 
     @property
@@ -66,7 +67,7 @@ class Chain:
         return math.prod(nominal(self.extents))
 
     def access(self, statement: ir.Load | ir.Store) -> Access:
-        terms, memory = self._sum(statement.offset), statement.memory
+        terms, memory = self._sums.of(statement.offset), statement.memory
         pairs = zip(self.counters, self.extents, strict=True)
         steps = tuple(0 if extent == 1 else terms.get(counter, 0) for counter, extent in pairs)
         start, writes = terms.get(None, 0), isinstance(statement, ir.Store)
@@ -77,25 +78,34 @@ class Chain:
             return Access(memory, writes, start, steps, None, ())
         return Access(memory, writes, start, steps, axes, tuple(moving))
 
-    def _sum(self, expr: ir.Expr) -> _Sum:
-        match self._definitions.get(expr, expr):
-            case ir.Const(value):
+
+class Sums:
+    """Sees int64 expressions as sums of multiples of the `counters`, through `definitions`."""
+
+    def __init__(
+        self, counters: Container[ir.Expr], definitions: Mapping[ir.Expr, ir.Expr]
+    ) -> None:
+        self._counters, self._definitions = counters, definitions
+        self.of = functools.cache(self._of)
+
+    def _of(self, expr: ir.Expr) -> _Sum:
+        match expr:
+            case ir.Const(value, Type.I64):
                 return {None: int(value)}
-            case ir.Var() as counter if counter in self.counters:
-                return {counter: 1}
-            case ir.Var() as other if other != expr:
-                return self._sum(other)
-            case ir.Binary("add", left, right):
-                total = self._sum(left)
-                for key, factor in self._sum(right).items():
+            case ir.Var() if expr in self._counters:
+                return {expr: 1}
+            case ir.Var() if expr in self._definitions:
+                return self.of(self._definitions[expr])
+            case ir.Binary("add" | "sub" as op, left, right):
+                total, sign = dict(self.of(left)), 1 if op == "add" else -1
+                for key, factor in self.of(right).items():
                     old = total.get(key, 0)
-                    total[key] = None if old is None or factor is None else old + factor
+                    total[key] = None if old is None or factor is None else old + sign * factor
                 return total
-            case ir.Binary("mul", left, ir.Const(value)):
-                return {key: n and n * int(value) for key, n in self._sum(left).items()}
-            case other:
-                keys = [key for each in walk.operands(other) for key in self._sum(each)]
-                return dict.fromkeys([None, *keys])
+            case ir.Binary("mul", left, ir.Const(value, Type.I64)):
+                return {key: n and n * int(value) for key, n in self.of(left).items()}
+            case _:
+                return dict.fromkeys([None, *(k for x in walk.operands(expr) for k in self.of(x))])
 
 
 def nominal(extents: Sequence[int | None]) -> list[int]:

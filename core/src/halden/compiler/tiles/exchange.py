@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from halden.compiler import fold, ir
 from halden.compiler.signature import Type
 from halden.compiler.tiles.nests import Reduction
-from halden.compiler.tiles.writer import Writer, total
+from halden.compiler.tiles.writer import ALL, Writer, total
 
 #: One trip through shared memory merges the threads that differ in up to so many bits.
 _BITS_A_TRIP = 4
@@ -45,7 +45,7 @@ def through_memory(w: Writer, reduction: Reduction, bits: int, merged: int) -> N
         with w.step():
             first = w.origin(weights[len(now) :])
             w.emit(*map(ir.Assign, reduction.totals, [w.load(each, first) for each in cells]))
-            with w.loop((1 << len(now)) - 1, unrolled=True) as number:
+            with w.loop((1 << len(now)) - 1, ALL) as number:
                 _merge(w, reduction, [w.load(each, total(first, number, 1)) for each in cells])
         done = sum(1 << bit for bit in now)
         bits, merged = bits & ~done, merged | done

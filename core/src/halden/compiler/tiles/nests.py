@@ -40,6 +40,10 @@ class Window:
     starts: tuple[ir.Expr, ...]
     fill: ir.Expr
 
+    @property
+    def exprs(self) -> tuple[ir.Expr, ...]:
+        return *self.source.exprs, *self.starts, self.fill
+
 
 @attrs.frozen
 class Reduction:
@@ -90,7 +94,7 @@ class Nest:
         for view in (*self.sum_of, *factors):
             yield from view.exprs
         if self.window:
-            yield from (*self.window.source.exprs, *self.window.starts, self.window.fill)
+            yield from self.window.exprs
 
 
 @attrs.define

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from halden.compiler import dtypes, fold, ir
 from halden.compiler.signature import Type
 from halden.compiler.tiles.nests import Strided, Window
 from halden.compiler.tiles.products import offset_of
-from halden.compiler.tiles.writer import ZERO, Position, Writer, every, times, total
+from halden.compiler.tiles.writer import ALL, SOME, ZERO, Position, Writer, every, times, total
 
 #: The widest access, and the size of an asynchronous copy.
 VECTOR_BYTES = 16
@@ -107,8 +108,8 @@ class Panel:
 class Stream:
     """Copies chunks of a window into the stages of one array.
 
-    Aligned rows come 16 bytes at a time, by asynchronous copies or else by way of registers. Any
-    other chunk comes an element at a time.
+    If its lines are aligned, they come 16 bytes at a time, by asynchronous copies or else by way
+    of registers. If not, they come an element at a time.
     """
 
     def __init__(
@@ -121,114 +122,134 @@ class Stream:
         is_async: bool,
     ) -> None:
         self._w, self.format, self._for_units, self._is_async = w, format, for_units, is_async
-        source = window.source
-        shape, strides = format.turned(*source.shape), format.turned(*source.strides)
-        self._source, self._fill = attrs.evolve(source, shape=shape, strides=strides), window.fill
+        self.window = window
         #: How many elements make one of the array's.
         self._pack = 2 if for_units else 1
         unit = Type.U32 if for_units else format.type
         self.memory = w.array("stages", unit, stages * format.size // self._pack)
-        as_they_are = for_units or (source.memory.type is unit and unit.size >= 4)
-        self._has_vectors = as_they_are and strides[1] == fold.index(1) and not w.group.is_vector
         lines, length = format.shape
         self._vectors = lines, length // format.vector
         self._units = format.vector // self._pack
-        self._slots = [split.count for split in w.group.fill(self._vectors, 1)]
-        self._held = w.array("fetched", unit, math.prod(self._slots) * self._units, shared=False)
+        self._layout = w.group.fill(self._vectors, 1)
+        count = math.prod(split.count for split in self._layout)
+        self._held = w.array("fetched", unit, count * self._units, shared=False)
 
-    def fetch(self, starts: Sequence[ir.Expr], stage: ir.Expr, held: ir.Var) -> None:
-        """Sets `held` if the chunk is in registers, and still has to be put away."""
-        w, source, (lines, length) = self._w, self._source, self.format.shape
-        first = [w.let(each) for each in self.format.turned(*starts)]
-        room = [w.let(fold.binary("sub", n, x)) for n, x in zip(source.shape, first, strict=True)]
-        begun = every(*(fold.compare("ge", each, 0) for each in first))
-        fits = [fold.compare("ge", x, n) for x, n in zip(room, (lines, length), strict=True)]
-        whole = w.copy(every(begun, *fits), "whole")
-        origin = w.let(offset_of(source, first))
-        with w.aside() as slowly, w.versions([whole]):
-            self._by_elements(first, origin, whole, stage)
-        if not self._has_vectors:
-            w.emit(*slowly)
-            return
+    def _by_lines(self, window: Window) -> tuple[Strided, tuple[ir.Expr, ir.Expr]]:
+        """The source and the starts, with the axis that counts lines first."""
+        source, turned = window.source, self.format.turned
+        source = attrs.evolve(source, shape=turned(*source.shape), strides=turned(*source.strides))
+        return source, turned(*window.starts)
+
+    def is_aligned(self, window: Window, steps: Sequence[Sequence[int]]) -> ir.Expr:
+        """Whether `fetch` may be used, for this window after any number of the `steps`."""
+        (source, starts), vector = self._by_lines(window), self.format.vector
+        memory = source.memory
+        assert isinstance(memory, ir.Global)
+        as_they_are = self._for_units or (memory.type is self.memory.type and memory.type.size >= 4)
+        keeps_step = not any(self.format.turned(*each)[1] % vector for each in steps)
+        is_simple = source.strides[1] == fold.index(1) and window.fill == fold.const(0, memory.type)
+        if not (as_they_are and keeps_step and is_simple):
+            return fold.FALSE
+        # Then each vector lies wholly inside the array, or wholly after it.
+        lengths = source.offset, source.strides[0], source.shape[1], starts[1]
+        first = fold.cast(
+            fold.binary("shr", memory.address, memory.type.size.bit_length() - 1), Type.I64
+        )
+        odd = functools.reduce(functools.partial(fold.binary, "or"), lengths, first)
+        near = (fold.compare("lt", fold.cast(x, Type.U64), 1 << 62) for x in starts)
+        return every(fold.compare("eq", fold.binary("and", odd, vector - 1), 0), *near)
+
+    def fetch(self, window: Window, stage: ir.Expr) -> None:
+        """Starts to copy the chunk with which the window begins. `put_away` must follow."""
+        w, (source, starts), vector = self._w, self._by_lines(window), self.format.vector
         assert isinstance(source.memory, ir.Global)
-        size = source.memory.type.size
-        address = w.let(total(source.memory.address, fold.cast(times(origin, size), Type.U64)))
-        pitch = w.let(fold.cast(times(source.strides[0], size), Type.U64))
-        odd = fold.binary("and", fold.binary("or", address, pitch), VECTOR_BYTES - 1)
-        even_end = fold.compare("eq", fold.binary("and", room[1], self.format.vector - 1), 0)
-        zeros = self._fill == fold.const(0, self._fill.type)
-        maskable = every(begun, fold.binary("or", fits[1], even_end)) if zeros else whole
-        with w.when(every(fold.compare("eq", odd, 0), maskable), slowly):
-            limits = [
-                w.let(fold.cast(fold.binary("min", fold.binary("max", x, 0), n), Type.I32))
-                for x, n in zip(room, (lines, length), strict=True)
-            ]
-            self._by_vectors(address, pitch, limits, stage)
-            w.emit(ir.Assign(held, fold.const(not self._is_async, Type.BOOL)))
+        base, size = source.memory.address, source.memory.type.size
+        ends = zip(source.shape, starts, self.format.shape, strict=True)
+        limits = [_clamped(w, fold.binary("sub", extent, x), n) for extent, x, n in ends]
 
-    def _by_vectors(
-        self, address: ir.Expr, pitch: ir.Expr, limits: Sequence[ir.Expr], stage: ir.Expr
-    ) -> None:
-        w = self._w
-        with w.shared_out(self._vectors, unrolled=True) as place:
-            line, vector = place.indices
-            pairs = zip((line, times(vector, self.format.vector)), limits, strict=True)
-            present = every(*(fold.compare("lt", fold.cast(x, Type.I32), n) for x, n in pairs))
-            along = fold.cast(times(vector, VECTOR_BYTES), Type.U64)
-            own = w.copy(total(address, along, times(fold.cast(line, Type.U64), pitch)), "address")
-            source = ir.Global(own, self.memory.type, alignment=VECTOR_BYTES)
+        def nbytes(line: ir.Expr, place: ir.Expr) -> ir.Expr:
+            return fold.cast(times(total(times(line, source.strides[0]), place), size), Type.U64)
+
+        corner = w.let(total(base, nbytes(starts[0], total(starts[1], source.offset))))
+        with w.shared_out(self._vectors, ALL) as place:
+            pairs = zip((place.indices[0], times(place.indices[1], vector)), limits, strict=True)
+            present = every(*(fold.compare("lt", fold.cast(x, Type.U32), n) for x, n in pairs))
+            parts = (nbytes(line, times(x, vector)) for line, x in (place.origins, place.offsets))
+            address = w.copy(total(corner, *parts), "address")
+            memory = ir.Global(address, self.memory.type, alignment=VECTOR_BYTES)
             if self._is_async:
-                w.emit(ir.AsyncCopy(self.memory, self._target(place, stage), source, present))
+                w.emit(ir.AsyncCopy(self.memory, self._target(place, stage), memory, present))
                 return
             offsets = self._in_registers(place)
-            zeros = [ir.Store(self._held, x, fold.const(0, source.type)) for x in offsets]
+            zeros = [ir.Store(self._held, x, fold.const(0, memory.type)) for x in offsets]
             with w.when(present, zeros):
-                loaded = [w.load(source, fold.index(n)) for n in range(self._units)]
+                loaded = [w.load(memory, fold.index(n)) for n in range(self._units)]
                 w.emit(*map(ir.Store, itertools.repeat(self._held), offsets, loaded))
 
-    def put_away(self, stage: ir.Expr, held: ir.Var) -> None:
+    def put_away(self, stage: ir.Expr) -> None:
         w = self._w
-        if self._is_async or not self._has_vectors:
+        if self._is_async:
             return
-        with w.when(held), w.shared_out(self._vectors, unrolled=True) as place:
+        with w.shared_out(self._vectors, ALL) as place:
             target = w.let(self._target(place, stage))
             loaded = [w.load(self._held, offset) for offset in self._in_registers(place)]
             w.emit(*(ir.Store(self.memory, total(target, n), x) for n, x in enumerate(loaded)))
 
     def _in_registers(self, place: Position) -> list[ir.Expr]:
         (line,), (vector,) = place.slots
-        first = times(total(times(line, self._slots[1]), vector), self._units)
+        first = times(total(times(line, self._layout[1].count), vector), self._units)
         return [total(first, n) for n in range(self._units)]
 
     def _target(self, place: Position, stage: ir.Expr) -> ir.Expr:
-        line, vector = place.indices
-        return self._offset(line, vector, ZERO, stage)
+        start = times(stage, self.format.size // self._pack)
+        # The swizzle repeats after 8 lines, and after 8 vectors.
+        repeats = all(split.count == 1 or len(split.bits) >= 3 for split in self._layout)
+        if self.format.swizzled and not repeats:
+            return total(start, self._offset(place.indices[0], place.indices[1]))
+        return total(start, self._offset(*place.origins), self._offset(*place.offsets))
 
-    def _offset(self, line: ir.Expr, vector: ir.Expr, unit: ir.Expr, stage: ir.Expr) -> ir.Expr:
+    def _offset(self, line: ir.Expr, vector: ir.Expr) -> ir.Expr:
         """In the array's own elements, as a sum of multiples, so that its alignment shows."""
         form, pack = self.format, self._pack
-        start = times(stage, form.size // pack)
         if not form.swizzled:
-            return total(start, times(line, form.stride // pack), times(vector, self._units), unit)
+            return total(times(line, form.stride // pack), times(vector, self._units))
         twisted = fold.binary("and", fold.binary("xor", vector, line), 7)
         panel = times(fold.binary("shr", vector, 3), form.stride // pack)
-        return total(start, panel, times(line, _PANEL // pack), times(twisted, self._units), unit)
+        return total(panel, times(line, _PANEL // pack), times(twisted, self._units))
 
-    def _by_elements(
-        self, first: Sequence[ir.Expr], origin: ir.Expr, whole: ir.Expr, stage: ir.Expr
-    ) -> None:
-        w, form, source = self._w, self.format, attrs.evolve(self._source, offset=origin)
+    def copy(self, window: Window) -> None:
+        """Copies the chunk with which the window begins to the first stage, whatever its form."""
+        w, (source, starts) = self._w, self._by_lines(window)
+        first = [w.let(each) for each in starts]
+        ends = zip(first, source.shape, self.format.shape, strict=True)
+        fits = (
+            every(fold.compare("ge", x, 0), fold.compare("le", x, total(extent, -n)))
+            for x, extent, n in ends
+        )
+        whole = w.copy(every(*fits), "whole")
+        with w.versions([whole]):
+            source = attrs.evolve(source, offset=w.let(offset_of(source, first)))
+            self._by_elements(source, first, whole)
+
+    def _by_elements(self, source: Strided, first: Sequence[ir.Expr], whole: ir.Expr) -> None:
+        w, form = self._w, self.format
         lines, length = form.shape
-        with w.shared_out((lines, length // self._pack), unrolled=False) as place:
+        # For each axis, the indices from `low` up to `high` lie inside. No difference wraps.
+        bounds = []
+        for start, extent, size in zip(first, source.shape, form.shape, strict=True):
+            near = w.let(fold.binary("max", start, -size))
+            low, high = (_clamped(w, fold.binary("sub", x, near), size) for x in (ZERO, extent))
+            bounds.append((low, w.let(fold.binary("sub", high, low))))
+        with w.shared_out((lines, length // self._pack), 1 if w.group.is_vector else SOME) as place:
             line, unit = place.indices
             parts = []
             for part in range(self._pack):
                 indices = line, total(times(unit, self._pack), part)
                 inside = (
-                    fold.compare("lt", fold.cast(total(x, n), Type.U64), fold.cast(end, Type.U64))
-                    for x, n, end in zip(first, indices, source.shape, strict=True)
+                    fold.compare("lt", fold.binary("sub", fold.cast(n, Type.U32), low), count)
+                    for n, (low, count) in zip(indices, bounds, strict=True)
                 )
-                element = w.copy(self._fill, "element")
+                element = w.copy(self.window.fill, "element")
                 with w.when(fold.binary("or", whole, every(*inside))):
                     w.emit(ir.Assign(element, w.load(source.memory, offset_of(source, indices))))
                 parts.append(form.converted(element, source, self._for_units))
@@ -236,9 +257,13 @@ class Stream:
                 low, high = (fold.cast(each, Type.U32) for each in parts)
                 parts = [fold.binary("or", low, fold.binary("shl", high, 16))]
             if form.swizzled:
-                target = self._offset(
-                    line, fold.binary("shr", unit, 2), fold.binary("and", unit, 3), stage
-                )
+                vector, within = fold.binary("shr", unit, 2), fold.binary("and", unit, 3)
+                target = total(self._offset(line, vector), within)
             else:
-                target = self._offset(line, ZERO, unit, stage)
+                target = total(self._offset(line, ZERO), unit)
             w.emit(ir.Store(self.memory, target, parts[0]))
+
+
+def _clamped(w: Writer, index: ir.Expr, size: int) -> ir.Expr:
+    """From zero to `size`, in 32 bits, which a GPU compares in one step."""
+    return w.let(fold.cast(fold.binary("min", fold.binary("max", index, 0), size), Type.U32))

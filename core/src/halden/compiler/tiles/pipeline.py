@@ -2,17 +2,21 @@
 
 An operand with a window is *streamed* through a ring of *stages*. Any other is *resident*: a nest
 copies all of it to shared memory beforehand. The pipeline places the barriers for its own stages.
+
+Only aligned windows are fetched ahead. The code for the others is a second version of the product,
+or of the loop around it: in one version, their addresses would crowd out the sums' registers.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from halden.compiler import fold, ir
+from halden.compiler import fold, ir, walk
 from halden.compiler.signature import Type
 from halden.compiler.tiles import blocking, chains
 from halden.compiler.tiles.barriers import Step
@@ -20,7 +24,7 @@ from halden.compiler.tiles.blocking import ByThreads, ByUnits
 from halden.compiler.tiles.nests import Notes, Window
 from halden.compiler.tiles.operands import Format, Panel, Stream
 from halden.compiler.tiles.products import Factor, Found, offset_of
-from halden.compiler.tiles.writer import ZERO, Writer, times, total
+from halden.compiler.tiles.writer import ALL, ZERO, Writer, every, times, total
 from halden.records import TileSupport
 
 #: The bytes of a chunk along k: a line of a GPU's cache, and enough to pay for a CPU's block.
@@ -61,15 +65,17 @@ class Pipeline:
         self._rounds = found.rounds if self._stages > 1 else None
         #: The counter of the loop across whose rounds it fetches ahead.
         self.loop = self._rounds and self._rounds.counter
-        self._streams: list[tuple[Stream, Window]] = []
+        self._streams: list[Stream] = []
         self._panels: list[Panel] = []
         for factor, form in zip(found.factors, self._formats(self._chunk), strict=True):
             if factor.window:
                 for_units = self._method.unit is not None
                 stream = Stream(w, form, factor.window, self._stages, for_units, self._is_async)
-                self._streams.append((stream, factor.window))
+                self._streams.append(stream)
             memory = stream.memory if factor.window else w.array("operand", form.type, form.size)
             self._panels.append(Panel(form, memory))
+        #: The first round's windows, and while the aligned version is written, the current stage.
+        self._windows = [stream.window for stream in self._streams]
         self._stage: ir.Var | None = None
 
     def _formats(self, chunk: int) -> list[Format]:
@@ -133,91 +139,143 @@ class Pipeline:
         shape = form.turned(*(int(x.value) for x in view.shape if isinstance(x, ir.Const)))
         return chains.new_nest(notes, self._w.names, shape, self._found.position, body)
 
-    def enter(self) -> None:
-        self._stage = self._w.mutable(ZERO, "stage")
+    def is_aligned(self) -> ir.Expr:
+        """It is tested before the `loop`, if there is one."""
+        w, rounds = self._w, self._rounds
+        if not self._streams or w.group.is_vector:
+            return fold.FALSE
+        if rounds:
+            known: dict[ir.Expr, ir.Expr] = {rounds.counter: ZERO}
+            known |= {x: w.names.fresh(x.type, x.name) for x in walk.assigned(rounds.prediction)}
+            w.emit(*walk.substitute(rounds.prediction, known))
+            self._windows = [_substituted(stream.window, known) for stream in self._streams]
+        tests = []
+        for n, (stream, window) in enumerate(zip(self._streams, self._windows, strict=True)):
+            steps = [(0, self._chunk)] * (self._chunks > 1) + ([rounds.steps[n]] if rounds else [])
+            tests.append(stream.is_aligned(window, steps))
+        return w.let(every(*tests), "aligned")
 
-    def leave(self) -> None:
-        if self._streams:
-            w = self._w
-            w.emit(*[ir.AwaitCopies(0)] * self._is_async, ir.Barrier())
-            w.mark(Step(frozenset(), tuple(stream.memory for stream, _ in self._streams)))
+    @contextlib.contextmanager
+    def aligned(self) -> Iterator[None]:
+        """Inside, `run` writes the version for aligned windows."""
+        w = self._w
+        self._stage = w.mutable(fold.const(0, Type.U32), "stage")
+        yield
+        self._stage = None
+        w.emit(*[ir.AwaitCopies(0)] * self._is_async, ir.Barrier())
+        w.mark(Step(frozenset(), tuple(stream.memory for stream in self._streams)))
 
     def run(self, sums: ir.Scratch) -> None:
         """Adds to, or writes, the thread's array of sums."""
-        w, rounds, k = self._w, self._rounds, self._found.product.shape[2]
+        w = self._w
         if not self._found.product.accumulates:
-            with w.loop(sums.size, unrolled=not w.group.is_vector) as slot:
+            with w.loop(sums.size, 1 if w.group.is_vector else ALL) as slot:
                 w.emit(ir.Store(sums, slot, fold.const(0, sums.type)))
-        if not rounds:
-            self.enter()
-        stage, ahead = self._stage, self._stages - 1
-        assert stage is not None
+        if self._stage:
+            self._ahead(sums, self._stage)
+            return
+        with w.aside() as plainly:
+            self._plainly(sums)
+        if self._rounds or (condition := self.is_aligned()) == fold.FALSE:
+            w.emit(*plainly)
+            return
+        with w.when(condition, plainly), self.aligned():
+            assert self._stage is not None
+            self._ahead(sums, self._stage)
+
+    def _plainly(self, sums: ir.Scratch) -> None:
+        w = self._w
+        with w.loop(self._chunks) as chunk:
+            if self._streams:
+                with w.step():
+                    for stream in self._streams:
+                        stream.copy(_moved(stream.window, ZERO, times(chunk, self._chunk)))
+            self._multiply(sums, ZERO, chunk, self._panels)
+
+    def _ahead(self, sums: ir.Scratch, stage: ir.Var) -> None:
+        w, rounds, ahead = self._w, self._rounds, self._stages - 1
         with w.when(fold.compare("eq", rounds.counter, 0) if rounds else fold.TRUE):
             w.emit(*[ir.Barrier()] * bool(ahead))
             with w.loop(ahead) as number:
-                self._put_away(number, self._fetch(number, number))
+                with self._fetching(number, number):
+                    pass
                 with w.when(fold.compare("lt", number, ahead - 1)):
                     w.emit(*[ir.AwaitCopies(ahead)] * self._is_async)  # It only closes the batch.
+        resident = [
+            x for x, y in zip(self._panels, self._found.factors, strict=True) if not y.window
+        ]
         with w.loop(self._chunks) as chunk:
-            if self._streams and not ahead:
+            if not ahead:
                 w.emit(ir.Barrier())
-                self._put_away(ZERO, self._fetch(chunk, ZERO))
-            if self._streams:
-                w.emit(*[ir.AwaitCopies(max(ahead - 1, 0))] * self._is_async, ir.Barrier())
-            now = w.copy(stage, "stage") if ahead else ZERO
-            if ahead:
-                last = w.let(fold.select(fold.compare("eq", now, 0), total(ahead), total(now, -1)))
-                held = self._fetch(total(chunk, ahead), last)
-            self._multiply(sums, now, w.let(times(chunk, self._chunk)), k)
-            if ahead:
-                self._put_away(last, held)
-                w.emit(
-                    ir.Assign(
-                        stage, fold.select(fold.compare("eq", now, ahead), ZERO, total(now, 1))
-                    )
+                with self._fetching(chunk, ZERO):
+                    pass
+            w.emit(*[ir.AwaitCopies(max(ahead - 1, 0))] * self._is_async, ir.Barrier())
+            if not ahead:
+                self._multiply(sums, ZERO, chunk, resident)
+                return
+            now = w.copy(stage, "stage")
+            last = fold.select(
+                fold.compare("eq", now, 0), fold.const(ahead, now.type), fold.binary("sub", now, 1)
+            )
+            with self._fetching(total(chunk, ahead), w.let(fold.cast(last, Type.I64))):
+                self._multiply(sums, fold.cast(now, Type.I64), chunk, resident)
+            wraps = fold.compare("eq", now, ahead)
+            w.emit(
+                ir.Assign(
+                    stage, fold.select(wraps, fold.const(0, now.type), fold.binary("add", now, 1))
                 )
-        if not rounds:
-            self.leave()
+            )
 
-    def _multiply(self, sums: ir.Scratch, stage: ir.Expr, first: ir.Expr, k: int) -> None:
-        w, depth = self._w, total(self._chunk)
+    def _multiply(
+        self, sums: ir.Scratch, stage: ir.Expr, chunk: ir.Expr, unguarded: Sequence[Panel]
+    ) -> None:
+        """No barrier of the pipeline's own stands between the `unguarded` panels and their writes."""
+        w, k, depth = self._w, self._found.product.shape[2], total(self._chunk)
+        first = w.let(times(chunk, self._chunk))
         if k % self._chunk:
             depth = w.let(fold.binary("min", depth, fold.binary("sub", total(k), first)))
-        panels, resident = [], []
-        for factor, panel in zip(self._found.factors, self._panels, strict=True):
-            if factor.window:
-                panels.append(attrs.evolve(panel, start=w.let(times(stage, panel.format.size))))
-            else:
-                panels.append(attrs.evolve(panel, depth=first))
-                resident.append((panel.memory, False, False))
+        panels = [
+            attrs.evolve(panel, start=w.let(times(stage, panel.format.size)))
+            if factor.window
+            else attrs.evolve(panel, depth=first)
+            for factor, panel in zip(self._found.factors, self._panels, strict=True)
+        ]
         with w.aside() as block:
             self._method.multiply(w, sums, panels, depth, math.gcd(k, self._chunk, 4))
-        w.mark(Step(frozenset(resident)), block)
+        w.mark(Step(frozenset((each.memory, False, False) for each in unguarded)), block)
 
-    def _fetch(self, number: ir.Expr, stage: ir.Expr) -> list[ir.Var]:
-        """Starts on the chunk of that number, counted from the first of this round."""
+    @contextlib.contextmanager
+    def _fetching(self, number: ir.Expr, stage: ir.Expr) -> Iterator[None]:
+        """Meanwhile fetches the chunk of that number, counted from the first of this round."""
         w, rounds, chunks = self._w, self._rounds, total(self._chunks)
-        held = [w.mutable(fold.FALSE, "held") for _ in self._streams]
-        starts = [start for _, window in self._streams for start in window.starts]
-        exists = fold.compare("lt", number, chunks) if self._stages > 1 else fold.TRUE
+        exists, later = fold.compare("lt", number, chunks), total()
         if rounds:
             later = w.let(total(rounds.counter, ir.Binary("div", number, chunks)), "round")
-            exists, number = (
-                fold.compare("lt", later, rounds.count),
-                fold.binary("rem", number, chunks),
-            )
+            exists = fold.compare("lt", later, rounds.count)
+            number = fold.binary("rem", number, chunks)
+        exists = w.let(exists)
         with w.when(exists):
-            if rounds:
-                predicted = [w.names.fresh(Type.I64, "start") for _ in starts]
-                w.lasting.update(predicted)
-                block = *rounds.prediction, *map(ir.Assign, predicted, starts)
-                w.emit(*w.instance(block, {rounds.counter: later}))
-                starts = [*predicted]
-            for n, (stream, _) in enumerate(self._streams):
-                depth = total(starts[2 * n + 1], times(number, self._chunk))
-                stream.fetch((starts[2 * n], depth), stage, held[n])
-        return held
+            for n, (stream, window) in enumerate(zip(self._streams, self._windows, strict=True)):
+                outer, depth = (
+                    times(later, step) for step in (rounds.steps[n] if rounds else (0, 0))
+                )
+                stream.fetch(_moved(window, outer, total(depth, times(number, self._chunk))), stage)
+        yield
+        with w.when(exists):
+            for stream in self._streams:
+                stream.put_away(stage)
 
-    def _put_away(self, stage: ir.Expr, held: Sequence[ir.Var]) -> None:
-        for (stream, _), flag in zip(self._streams, held, strict=True):
-            stream.put_away(stage, flag)
+
+def _moved(window: Window, *steps: ir.Expr) -> Window:
+    return attrs.evolve(window, starts=tuple(map(total, window.starts, steps)))
+
+
+def _substituted(window: Window, known: Mapping[ir.Expr, ir.Expr]) -> Window:
+    def each(exprs: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+        return tuple(known.get(expr, expr) for expr in exprs)
+
+    source, (offset, fill) = window.source, each((window.source.offset, window.fill))
+    source = attrs.evolve(
+        source, offset=offset, shape=each(source.shape), strides=each(source.strides)
+    )
+    return Window(source, each(window.starts), fill)

@@ -22,6 +22,8 @@ from halden.compiler.tiles.writer import ZERO, times, total
 
 #: A product with fewer sums, or fewer terms in all, is an ordinary reduction.
 _LEAST_SUMS, _LEAST_TERMS = 32, 1024
+#: With such steps, a start would take years to wrap round.
+_LONGEST_STEP = 1 << 12
 
 
 #: The window of each value that still equals it, and the value's shape.
@@ -39,11 +41,14 @@ class Factor:
 
 @attrs.frozen
 class Rounds:
-    """A loop with a product in each round. The `prediction` computes its windows' starts."""
+    """A loop with a product in each round, whose windows move on by constant steps."""
 
     counter: ir.Var
     count: ir.Expr
+    #: The assignments in the loop from which the windows are computed.
     prediction: ir.Block
+    #: For each window, those of its two starts.
+    steps: tuple[tuple[int, ...], ...]
 
 
 @attrs.frozen
@@ -236,14 +241,21 @@ def _rounds(loop: ir.For | None, windows: Sequence[Window]) -> Rounds | None:
         s.target: s for s in loop.body if isinstance(s, ir.Assign) and writes[s.target] == 1
     }
 
-    def inputs(exprs: Sequence[ir.Expr]) -> set[ir.Var | ir.Id]:
-        seen = walk.leaves(*exprs)
-        for statement in reversed(simple.values()):
-            seen |= walk.leaves(statement.value) if statement.target in seen else set()
-        return seen
-
-    moving = inputs([start for each in windows for start in each.starts])
-    fixed = inputs([x for each in windows for x in (*each.source.exprs, each.fill)])
-    if loop.counter in fixed or any(x in writes and x not in simple for x in moving | fixed):
+    needed = walk.leaves(*(expr for each in windows for expr in each.exprs))
+    for statement in reversed(simple.values()):
+        needed |= walk.leaves(statement.value) if statement.target in needed else set()
+    if any(each in writes and each not in simple for each in needed):
         return None
-    return Rounds(loop.counter, loop.count, tuple(s for x, s in simple.items() if x in moving))
+    sums = chains.Sums([loop.counter], {x: s.value for x, s in simple.items()})
+
+    def step(expr: ir.Expr) -> int:
+        found = sums.of(expr).get(loop.counter, 0)
+        return -1 if found is None else found
+
+    steps = tuple(tuple(map(step, each.starts)) for each in windows)
+    moves = any(step(x) for each in windows for x in (*each.source.exprs, each.fill))
+    if moves or not all(0 <= n <= _LONGEST_STEP for pair in steps for n in pair):
+        return None
+    return Rounds(
+        loop.counter, loop.count, tuple(s for x, s in simple.items() if x in needed), steps
+    )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 from halden.compiler import fold, ir, walk
 from halden.compiler.tiles import exchange, layouts
@@ -17,7 +17,7 @@ from halden.compiler.tiles.homes import Homes
 from halden.compiler.tiles.layouts import Layout
 from halden.compiler.tiles.nests import Notes
 from halden.compiler.tiles.pipeline import Pipeline
-from halden.compiler.tiles.writer import ZERO, Position, Writer, every
+from halden.compiler.tiles.writer import ALL, SOME, ZERO, Position, Writer, every
 
 #: A GPU's thread keeps up to so many elements of a value in registers, by unrolling its loops.
 MOST_SLOTS = 128
@@ -55,12 +55,7 @@ class Spreader:
         elif isinstance(s, ir.For) and s.counter in homes.chains:
             self._nest(homes.chains[s.counter], homes.layouts[s.counter])
         elif isinstance(s, ir.For):
-            ahead = [each for each in self._products.values() if each.loop == s.counter]
-            for each in ahead:
-                each.enter()
-            w.emit(walk.map_blocks(s, self._block))
-            for each in ahead:
-                each.leave()
+            self._loop(s)
         elif isinstance(s, ir.Atomic | ir.HostCall | ir.Print):
             self._once(s)
         elif isinstance(s, ir.Load) and self._may_race(s.memory):
@@ -70,6 +65,21 @@ class Spreader:
                 w.emit(homes.outside_nests(s))
         else:
             w.emit(walk.map_blocks(s, self._block))
+
+    def _loop(self, loop: ir.For) -> None:
+        w = self._w
+        ahead = [each for each in self._products.values() if each.loop == loop.counter]
+        plain = walk.map_blocks(loop, self._block)
+        aligned = every(*(each.is_aligned() for each in ahead)) if ahead else fold.FALSE
+        counters = (s.counter for s in walk.statements([plain]) if isinstance(s, ir.For))
+        if aligned == fold.FALSE:
+            w.emit(plain)
+            return
+        renamed = walk.substitute([plain], {x: w.names.fresh(x.type, x.name) for x in counters})
+        with w.when(aligned, renamed), ExitStack() as stack:
+            for each in ahead:
+                stack.enter_context(each.aligned())
+            w.emit(walk.map_blocks(loop, self._block))
 
     def _once(self, statement: ir.Statement) -> None:
         """The leader runs it, and hands any result to the others."""
@@ -89,6 +99,9 @@ class Spreader:
         slots = math.prod(split.count for split in layout)
         unrolled = slots <= (_MOST_VECTOR_SLOTS if w.group.is_vector else MOST_SLOTS)
         unrolled &= slots * sum(1 for _ in walk.statements(chain.body)) <= _MOST_STATEMENTS
+        copies = ALL if unrolled else 1 if w.group.is_vector else SOME
+        # Copies of the outer loops would each hold all the inner ones.
+        outer_copies = copies if unrolled else 1
         is_shared = any(self._homes.is_shared(x.memory) for x in chain.accesses if x.writes)
         owner = w.is_first(layouts.mask(layout[:kept])) if is_shared else fold.TRUE
 
@@ -101,7 +114,7 @@ class Spreader:
                 w.step(),
                 w.versions(self._notes.shortcuts),
                 w.when(owner),
-                w.positions(layout, unrolled, chain.counts) as place,
+                w.positions(layout, copies, chain.counts) as place,
                 w.when(place.valid),
             ):
                 w.emit(*map(ir.Assign, chain.counters, place.indices))
@@ -112,12 +125,12 @@ class Spreader:
         shuffled = exchange.by_shuffles(w, reduced)
         # Barriers come between its parts only if threads have to meet in memory.
         whole, piece = (w.step, nullcontext) if reduced == shuffled else (nullcontext, w.step)
-        with whole(), w.positions(layout[:kept], unrolled, chain.counts) as place:
+        with whole(), w.positions(layout[:kept], outer_copies, chain.counts) as place:
             w.emit(*map(ir.Assign, chain.counters, place.indices), *chain.before)
             with (
                 piece(),
                 w.when(place.valid),
-                w.positions(layout[kept:], unrolled, chain.counts[kept:]) as inner,
+                w.positions(layout[kept:], copies, chain.counts[kept:]) as inner,
                 w.when(inner.valid),
             ):
                 w.emit(*map(ir.Assign, chain.counters[kept:], inner.indices))

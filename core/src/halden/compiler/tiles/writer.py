@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import attrs
@@ -15,6 +16,8 @@ from halden.compiler.tiles.barriers import Step
 from halden.compiler.tiles.layouts import Group, Split
 
 ZERO = fold.index(0)
+#: For `copies`: all rounds of a loop, and enough of them for their loads to overlap on a GPU.
+ALL, SOME = 1 << 30, 8
 
 
 def total(*terms: ir.Expr | int) -> ir.Expr:
@@ -35,6 +38,9 @@ class Position:
     """One of a thread's slots."""
 
     indices: list[ir.Expr]
+    #: The two terms of each index: that of the thread, and that of the slot.
+    origins: list[ir.Expr]
+    offsets: list[ir.Expr]
     #: The digits of each axis.
     slots: list[list[ir.Expr]]
     #: Whether the indices lie within their extents.
@@ -96,18 +102,24 @@ class Writer:
             self.emit(ir.If(condition, tuple(block), tuple(otherwise)))
 
     @contextlib.contextmanager
-    def loop(self, count: ir.Expr | int, unrolled: bool = False) -> Iterator[ir.Expr]:
+    def loop(self, count: ir.Expr | int, copies: int = 1) -> Iterator[ir.Expr]:
+        """If the count is a constant, each round holds up to so many `copies` of the body."""
         if (count := total(count)) == fold.index(1):
             yield ZERO
             return
         counter = self.names.fresh(Type.I64, "slot")
         with self.aside() as block:
             yield counter
-        if unrolled and isinstance(count, ir.Const):
-            for number in range(int(count.value)):
-                self.out += self.instance(block, {counter: fold.index(number)})
-        else:
+        if copies < 2 or not isinstance(count, ir.Const):
             self.emit(ir.For(counter, count, tuple(block)))
+            return
+        rounds = int(count.value) // copies
+        if rounds:
+            with self.loop(rounds) as number:
+                for copy in range(copies):
+                    self.out += self.instance(block, {counter: total(times(number, copies), copy)})
+        for copy in range(rounds * copies, int(count.value)):
+            self.out += self.instance(block, {counter: fold.index(copy)})
 
     @contextlib.contextmanager
     def versions(self, shortcuts: Container[ir.Expr]) -> Iterator[None]:
@@ -159,35 +171,40 @@ class Writer:
 
     @contextlib.contextmanager
     def positions(
-        self, splits: Sequence[Split], unrolled: bool, counts: Sequence[ir.Expr] = ()
+        self, splits: Sequence[Split], copies: int, counts: Sequence[ir.Expr] = ()
     ) -> Iterator[Position]:
-        """Loops over the thread's slots. The `counts` give the extents that the splits lack."""
+        """Loops over the thread's slots, of which so many `copies` may be written out.
+
+        The `counts` give the extents that the splits lack.
+        """
+        inside = math.prod(split.count for split in splits)
         origins = [self.origin(split.bits) for split in splits]
-        place = Position([], [], fold.TRUE)
+        place = Position([], origins, [], [], fold.TRUE)
         with contextlib.ExitStack() as stack:
             for axis, (split, origin) in enumerate(zip(splits, origins, strict=True)):
                 extent = counts[axis] if split.extent is None else fold.index(split.extent)
                 digits, offset = [], total()
                 for weight, size in split.slots:
                     most = ir.Binary("div", total(extent, weight - 1), fold.index(weight))
-                    digits.append(
-                        stack.enter_context(self.loop(most if size is None else size, unrolled))
-                    )
+                    inside //= size or 1
+                    loop = self.loop(most if size is None else size, copies // max(inside, 1))
+                    digits.append(stack.enter_context(loop))
                     offset = total(offset, times(digits[-1], weight))
                 if split.extent is None or split.span > split.extent:
                     room = fold.binary("sub", extent, offset)
                     # That the whole slot lies inside folds away, where the other test might not.
                     whole = fold.compare("lt", total(sum(weight for _, weight in split.bits)), room)
-                    inside = fold.binary("or", whole, fold.compare("lt", origin, room))
-                    place.valid = self.let(every(place.valid, inside), "valid")
+                    fits = fold.binary("or", whole, fold.compare("lt", origin, room))
+                    place.valid = self.let(every(place.valid, fits), "valid")
                 place.indices.append(self.let(total(origin, offset), "index"))
+                place.offsets.append(offset)
                 place.slots.append(digits)
             yield place
 
     @contextlib.contextmanager
-    def shared_out(self, shape: Sequence[int], unrolled: bool) -> Iterator[Position]:
+    def shared_out(self, shape: Sequence[int], copies: int) -> Iterator[Position]:
         """Runs once for each element of a shape, on some thread."""
         layout = self.group.fill(shape, len(shape) - 1)
         owner = self.is_first(layouts.mask(layout))
-        with self.when(owner), self.positions(layout, unrolled) as place, self.when(place.valid):
+        with self.when(owner), self.positions(layout, copies) as place, self.when(place.valid):
             yield place
