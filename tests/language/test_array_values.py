@@ -32,7 +32,7 @@ EXPRESSIONS = {
         np.where(n > 1, v, h); np.clip(m, -1, v); k.clip(0, 1); np.round(v / 2); (v / 2).round()
         np.float16(m); np.int32((1, 2)); np.sign([1, -2]); z.conjugate(); v.clip(max=1)
         np.clip(v, a_min=0, a_max=None); v.clip(0); np.clip(k, min=1); np.angle(z)
-        np.complex64(v); np.complex128((1, n)); g.dtype.type(v)
+        (v > 0).conj(); np.complex64(v); np.complex128((1, n)); g.dtype.type(v)
     """,
     "making": """
         np.zeros(3); np.zeros((2, 1), np.int8); np.ones(2, bool); np.ones((), "uint8")
@@ -93,15 +93,15 @@ EXPRESSIONS = {
         v.mean(dtype=np.float64); m.var(); np.var(k, 1, ddof=1); z.var(); m.std(axis=0); np.std(t)
         np.linalg.norm(v); np.linalg.norm(k); np.linalg.norm(z); np.linalg.norm(m, axis=1)
         np.linalg.norm(v, 1); np.linalg.norm(v, 2); np.linalg.norm(m, np.inf, 0, True)
-        np.linalg.norm(v, -np.inf)
+        np.linalg.norm(v, -np.inf); np.linalg.norm(g)
     """,
     "products": """
         v @ v; m @ v; v @ k; m @ k; k.T @ k; t @ k; t.mT @ t; h[::2] @ h[::2]; g @ g; z @ m.T
         (m > 0) @ (k > 0); m[:, :0] @ k[:0]; v[:n] @ v[:n]; np.matmul(k, m, dtype=np.float64)
-        np.matmul(h, h, dtype=np.float32); m @ (1, 2, 3); np.dot(m, k); v.dot(v); np.dot(2, v)
+        np.matmul(h, h, dtype=np.float32); m @ (1, 2, 3); np.dot(m, k); v.dot([1, n, 3])
         np.dot(g, g); np.dot(t, v); np.vdot(z, z); np.vdot(m, k); np.outer(v, k); np.cross(v, h)
         np.cross(m, [1, 0, n]); m.trace(); np.trace(k); np.inner(v, m); np.inner(t, m)
-        np.inner(2, v)
+        np.inner(2, v); np.dot(2, v)
     """,
     "built-ins": """
         sum(v * 2); max(v + 1); len(m + 1); any(v > 2); sum(m * 2); (m * 2).shape; (t + 1).size
@@ -109,6 +109,8 @@ EXPRESSIONS = {
     """,
 }
 STATEMENTS = [
+    "m[0, : n + 1] += v; m[1, n - 2 :] *= v * 2",
+    "a, b = np.zeros(n), np.ones(n + 1); a[:] = b[1:]; b[:n] += a; v[0] = b.sum()",
     "v += 1; v[:] += 1; v[n:] *= 2; m[:n, 0] -= v[0]",
     "m += v; m[0] *= 2; m.T[1:] -= 1; k //= 2; t[..., 0] <<= 1",
     "v[1:] = v[:-1]; m[::-1] += m; k[:2] = k[:2].T; m[:, :2] @= m[:, 1:]",
@@ -202,6 +204,8 @@ def test_a_small_array_prints_as_in_numpy(kernel_of, agree):
         ("m.squeeze(0)", "cannot select an axis to squeeze out which has size not equal to one"),
         ("m.item()", "can only convert an array of size 1 to a Python scalar"),
         ("v[:0].max()", "zero-size array to reduction operation maximum"),
+        ("np.clip(v, 1)", "both a_min and a_max"),
+        ("np.arange(None, 3)", "this is None"),
         ("z.max()", "does not order complex numbers"),
         ("np.array([v, q])", r"inhomogeneous shape: its items have \(3,\) and \(4,\)"),
         ("np.concatenate((m, k))", r"must match exactly, but the shapes are \(2,3\) \(3,2\)"),
@@ -238,6 +242,7 @@ def test_a_refusal_marks_the_expression(mock, kernel_of, marked, reason):
         ("v[:] = q * v.sum()", 1, r"from shape \(4,\) into shape \(3,\)"),
         ("a = v * 2 if n else q * 2\nv[0] = a[0]", 2, r"\(3,\) on one path .* \(4,\) on another"),
         ("a = v * 2\nfor _ in range(n): a = a + k[:, 0] / 2\nv[:] = a", 2, "float32 .* float64"),
+        ("a = np.ones(n)\nb = a if n > 1 else np.ones(n)\na[::-1] += b", 3, "must be known"),
         ("a = v if n else v * 2\na[0] = 1", 1, r"path taken.* copy is written(?s:.*)\.copy\(\)"),
         ("a = v * 2\nb = a if n else a * 2\na[0] = 1\nv[:] = b", 2, "other is read later"),
         ("a = v if n else v * 2\nv[0] = 1\nm[0] = a", 1, "other is read later"),
@@ -287,6 +292,12 @@ def test_a_mismatch_of_local_arrays_raises_only_where_it_is_reached(mock, kernel
     kernel(3, over=1)
     with pytest.raises(ValueError, match="could not broadcast 4 values into an axis of 3"):
         hal.synchronize()
+
+
+def test_a_shift_within_a_local_array_takes_no_further_memory(kernel_of, agree):
+    body = "a = hal.local(8192, np.float32); a[:3] = v; a[1:70] = a[:69]; v[:] = a[1:4][::-1]"
+    kernel, args = kernel_of(body)
+    assert agree(kernel.__wrapped__, *args) == ""
 
 
 def test_a_bundle_takes_values_but_no_extent_of_an_argument(run_command, tmp_path):

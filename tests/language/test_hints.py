@@ -103,6 +103,7 @@ CASES = [
     ("v = x[:n] + 1", "v = hal.load(x, n, 3) + 1, x[:k] + 1|for p in x[:n]: p + 1"),
     ("v = x.reshape(n, -1)", "v = x.reshape(2, TUPLE[0], -1), x.reshape(len(m)), x.reshape(k, 2)"),
     ("v = x * (1 if n else 1j)", "v = x * np.complex64(1 if n else 1j)"),
+    ("v = 0|for p in m: v += p", "v = np.zeros(3, m.dtype)|for p in m: v += p"),
     ("v = x[x > 0]", "v = np.where(x > 0, x, 0); x[x > 0] = 1"),
     ("v = z.max()", "v = z.real.max(), abs(z).max()"),
     ("v = not x", "v = not x.any(), not x.all(), not x[0]"),

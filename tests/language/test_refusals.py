@@ -45,6 +45,7 @@ def test_an_error_shows_each_line_with_a_caret_and_a_hint(define, translate):
         ("v = x[:n] + 1", "x[:n] + 1", "must be known when the kernel is compiled"),
         ("x[n:] = x[:-n]", "x[n:]", "must be known when the kernel is compiled"),
         ("v = x[:2] = [1, 2]", "[1, 2]", "no lists"),
+        ("v = x.shape[[0]]", "[0]", "no lists"),
         ("v = x.sort()", "x.sort", "no 'sort'"),
         ("v = np.sort(x)", "np.sort(x)", "cannot call np.sort"),
         ("v = x[0, 0]", "x[0, 0]", "too many indices"),

@@ -58,7 +58,7 @@ def _filled(b: Builder, shape: Exprs, dtype: DType, fill: Value | None) -> Array
             )
         array = b.allocate(shape, dtype)
         assert isinstance(array.memory, ir.Global)
-        b.allocated.add(array.memory.address)
+        b.allocated[array.offset] = array.memory.address
     elif min(known, default=0) < 0:
         raise Refusal("negative dimensions are not allowed")
     elif dtype.names is None and not isinstance(fill, Array | Tuple):
@@ -127,13 +127,11 @@ def _array(copies: bool) -> Handler:
 def _arange(
     b: Builder, start: Value, stop: Value = NONE, /, step: Value = _ONE, dtype: Value = NONE
 ) -> Value:
+    ends = (_ZERO, start) if is_none(stop) else (start, stop)
     given = [
         elementwise.one_number(b.keep(elements.operand(b, x)))
-        for x in (start, stop, step)
-        if not is_none(x)
+        for x in (*ends, _ONE if is_none(step) else step)
     ]
-    if is_none(stop):
-        given.insert(0, elementwise.one_number(_ZERO))
     first, last, stride = (each.exprs[0] for each in given)
     if not all(each.kind.dtype.kind in "iuf" for each in given):
         raise Refusal("np.arange takes real numbers in a kernel")
@@ -161,11 +159,11 @@ def _arange(
         conversions.canonical(default) if is_none(dtype) else conversions.dtype(dtype), False
     )
     # NumPy converts the first two elements, and steps by their difference.
-    ends = (first, fold.binary("add", first, stride))
+    pair = (first, fold.binary("add", first, stride))
     computed = Type.F32 if kind.type is Type.F16 else kind.type
     if kind.dtype.kind not in "iuf":
         raise Refusal(f"np.arange makes no {kind.dtype} in a kernel", "convert it with astype()")
-    low, high = (b.bind(fold.cast(fold.cast(end, kind.type), computed)) for end in ends)
+    low, high = (b.bind(fold.cast(fold.cast(end, kind.type), computed)) for end in pair)
     delta = b.bind(
         fold.cast(stride, computed)
         if whole and not computed.is_float
@@ -251,8 +249,8 @@ _SHARED: dict[str, Handler] = {
 METHODS: dict[str, Handler] = {
     **_SHARED,
     "clip": _inlined(arrays.clip),
-    "conj": _inlined(np.conjugate),
-    "conjugate": _inlined(np.conjugate),
+    "conj": _inlined(arrays.conjugate),
+    "conjugate": _inlined(arrays.conjugate),
     "copy": _copy,
     "fill": _fill,
     "flatten": shapes.flatten,

@@ -13,6 +13,7 @@ from halden.compiler.frontend import (
     conversions,
     elements,
     elementwise,
+    extents,
     gathering,
     iteration,
     objects,
@@ -22,6 +23,7 @@ from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import (
+    MAX_TUPLE,
     Array,
     Record,
     Tuple,
@@ -49,7 +51,9 @@ def assign(b: Builder, container: Value, key: Value, value: Value) -> None:
 def store(b: Builder, part: Array, value: Value) -> None:
     """Broadcasts as in NumPy. Every check comes before any store."""
     of_numbers = bool(part.shape) and part.dtype.names is None
-    if elementwise.has_axes(value) and of_numbers and value.dtype.names is None:
+    if elementwise.has_axes(value) and part.shape and _goes_through_variables(b, part, value):
+        _prepare(b, part, value)(part)
+    elif elementwise.has_axes(value) and of_numbers and value.dtype.names is None:
         elementwise.write(b, part, value)
     elif elementwise.has_axes(value) and part.shape:
         _copy_records(b, part, value)
@@ -59,6 +63,14 @@ def store(b: Builder, part: Array, value: Value) -> None:
             write(iteration.at(part, place.indices))
     else:
         _prepare(b, part, value)(part)
+
+
+def _goes_through_variables(b: Builder, part: Array, source: Array) -> bool:
+    """A temporary array would count against the limit of a kernel's local arrays."""
+    shape = extents.numbers(source.shape)
+    is_short = shape is not None and max(shape) <= MAX_TUPLE and len(shape) <= len(part.shape)
+    is_plain = is_short and elementwise.is_plain_copy(b, part, source)
+    return is_plain and iteration.may_overlap(b, part, source)
 
 
 def clear(b: Builder, value: Array) -> None:

@@ -114,8 +114,8 @@ class Builder:
         self.in_nest = False
         #: The values whose elements NumPy may not have in C order.
         self.unordered: set[ir.Memory] = set()
-        #: The addresses of arrays on the heap.
-        self.allocated: set[ir.Var] = set()
+        #: The heap's address, by the offset of each array that is taken from it.
+        self.allocated: dict[ir.Expr, ir.Var] = {}
         #: The shape of each parameter, if known, and the extents that are to be constants.
         self.shapes: Sequence[tuple[int, ...]] = ()
         self.fixed_extents: set[tuple[int, int]] = set()

@@ -98,7 +98,7 @@ def call(t: Translator, node: ast.Call) -> Value:
     args: tuple[Value, ...]
     if len(node.args) == 1 and isinstance(node.args[0], ast.List) and generators.reduces(callee):
         args = (t.sequence(node.args[0]),)
-    elif isinstance(callee, Static) and id(callee.value) in _TAKING_LISTS:
+    elif _takes_lists(callee):
         args = _with_lists(t, node.args)
     else:
         args = t.items(node.args)
@@ -110,6 +110,12 @@ def call(t: Translator, node: ast.Call) -> Value:
                 raise Refusal(f"this call got multiple values for argument '{name}'")
             keywords[name] = item
     return apply(t, callee, args, keywords, ast.unparse(node.func))
+
+
+def _takes_lists(callee: Value) -> bool:
+    if isinstance(callee, Method):
+        return isinstance(callee.receiver, Array)
+    return isinstance(callee, Static) and id(callee.value) in _TAKING_LISTS
 
 
 def _with_lists(t: Translator, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:

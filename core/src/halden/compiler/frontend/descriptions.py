@@ -89,6 +89,11 @@ def unexpected(value: Value, wanted: str) -> Refusal:
             "attributes instead, give each object a name of its own, or make the class a named "
             "tuple or a frozen dataclass",
         )
+    if isinstance(value, Conflict) and _is_array_or_number(value):
+        return Refusal(
+            message,
+            "make it an array of one shape and dtype on every path; start a sum with np.zeros()",
+        )
     if isinstance(value, Conflict) and not all(
         "-d array" in s for s in (value.first, value.second)
     ):
@@ -115,6 +120,12 @@ def unexpected(value: Value, wanted: str) -> Refusal:
             "pass an array as an argument, or capture a tuple of numbers",
         )
     return Refusal(message)
+
+
+def _is_array_or_number(conflict: Conflict) -> bool:
+    sides = conflict.first, conflict.second
+    has_number = any(side.startswith(("a Python ", "an np.")) for side in sides)
+    return has_number and any("-d array" in side for side in sides)
 
 
 def is_mutable_data(value: object) -> bool:

@@ -161,18 +161,21 @@ def fitted(
     b: Builder, target: Array, sources: Sequence[Array], apart: bool = False
 ) -> tuple[Array, list[Array]]:
     """Both with one shape, which is constant as far as any of them is, and with no overlap."""
+    shape = list(target.shape)
     for source in sources:
-        # A plain copy between arrays of declared shapes raises only if an item comes to it.
-        if b.fixed_extents or any(each.memory in b.notes.values for each in (target, source)):
-            _require_fit(source, target)
-        shape = list(target.shape)
+        if not is_plain_copy(b, target, source):
+            _require_fit(source, attrs.evolve(target, shape=tuple(shape)))
         for axis in range(-min(len(shape), len(source.shape)), 0):
             if isinstance(extent := source.shape[axis], ir.Const) and extent != ONE:
                 check_extent(b, extent, shape[axis], may_broadcast=False)
                 shape[axis] = extent
-        target = attrs.evolve(target, shape=tuple(shape))
     safe = [source if apart else unshared(b, source, target) for source in sources]
-    return target, [broadcast_to(b, source, target.shape) for source in safe]
+    return attrs.evolve(target, shape=tuple(shape)), [broadcast_to(b, x, shape) for x in safe]
+
+
+def is_plain_copy(b: Builder, target: Array, source: Array) -> bool:
+    """Whether the user declared both shapes. A mismatch then raises only if an item comes to it."""
+    return not b.fixed_extents and not {target.memory, source.memory} & b.notes.values.keys()
 
 
 def _require_fit(source: Array, target: Array) -> None:

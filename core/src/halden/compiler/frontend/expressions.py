@@ -54,7 +54,8 @@ def translate(t: Translator, node: ast.expr) -> Value:
         case ast.Attribute():
             return attributes.attribute(b, t.value(node.value), node.attr)
         case ast.Subscript():
-            return subscript(b, t.value(node.value), key(t, node.slice))
+            container = t.value(node.value)
+            return subscript(b, container, key(t, container, node.slice))
         case ast.Slice():
             ends = (node.lower, node.upper, node.step)
             return Slice(*(NONE if end is None else t.value(end) for end in ends))
@@ -92,8 +93,10 @@ def translate(t: Translator, node: ast.expr) -> Value:
     raise unsupported(node)
 
 
-def key(t: Translator, node: ast.expr) -> Value:
-    """What stands in square brackets. A list there is an array of indices."""
+def key(t: Translator, container: Value, node: ast.expr) -> Value:
+    """What stands in square brackets. After an array, a list there is an array of indices."""
+    if not isinstance(container, Array):
+        return t.value(node)
     if isinstance(node, ast.List):
         return Tuple((t.sequence(node),))
     if isinstance(node, ast.Tuple) and any(isinstance(each, ast.List) for each in node.elts):

@@ -176,4 +176,14 @@ def may_overlap(b: Builder, first: Array, second: Array) -> bool:
     addresses = {each.address for each in memories if isinstance(each, ir.Global)}
     if any(isinstance(each, ir.Scratch) for each in memories):
         return first.memory == second.memory
-    return len(addresses) == 1 or addresses.isdisjoint(b.allocated)
+    if addresses.isdisjoint(b.allocated.values()):
+        return True
+    starts = {_allocation(b, each.offset) for each in (first, second)}
+    return len(addresses) == 1 and (len(starts) == 1 or None in starts)
+
+
+def _allocation(b: Builder, offset: ir.Expr) -> ir.Expr | None:
+    """The offset of the array on the heap that a view lies in, if that is one on every path."""
+    while isinstance(offset := b.definition(offset), ir.Binary) and offset.op == "add":
+        offset = offset.left
+    return offset if offset in b.allocated else None

@@ -101,15 +101,17 @@ def _clip(
     b: Builder,
     a: Value,
     /,
-    a_min: Value = NONE,
-    a_max: Value = NONE,
+    a_min: Value | None = None,
+    a_max: Value | None = None,
     *,
     min: Value = NONE,
     max: Value = NONE,
 ) -> Value:
-    if not all(map(is_none, (a_min, a_max))) and not all(map(is_none, (min, max))):
-        raise Refusal("np.clip takes min and max, or a_min and a_max, but not both")
-    return _clipped(b, a, min if is_none(a_min) else a_min, max if is_none(a_max) else a_max)
+    if a_min is None and a_max is None:
+        return _clipped(b, a, min, max)
+    if a_min is None or a_max is None or not is_none(min) or not is_none(max):
+        raise Refusal("np.clip takes both a_min and a_max, or else the keywords min and max")
+    return _clipped(b, a, a_min, a_max)
 
 
 @_on_elements

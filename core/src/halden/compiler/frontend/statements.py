@@ -153,7 +153,7 @@ class KernelTranslator:
                     b.scope.variables[target.id] = b.keep(value, target.id)
                 case ast.Subscript():
                     array = self.value(target.value)
-                    assignment.assign(b, array, expressions.key(self, target.slice), value)
+                    assignment.assign(b, array, expressions.key(self, array, target.slice), value)
                 case ast.Tuple() | ast.List():
                     self._unpack(target.elts, value)
                 case _:
@@ -184,7 +184,8 @@ class KernelTranslator:
             objects.set_attribute(b, owner, target.attr, updated(old))
         else:
             with self.at(target):
-                owner, key = self.value(target.value), b.keep(expressions.key(self, target.slice))
+                owner = self.value(target.value)
+                key = b.keep(expressions.key(self, owner, target.slice))
                 place = None
                 if isinstance(owner, Array) and not gathering.applies(owner, key):
                     place = sequences.view(b, owner, key)

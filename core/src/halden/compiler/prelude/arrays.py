@@ -40,7 +40,7 @@ def std(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> A
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = np.asarray(x)
-    x = x.astype(_inexact(x), copy=False)
+    x = x if x.dtype.kind in ("f", "c") else x.astype(np.float64)
     if ord is None:
         return np.sqrt(_squares(x).sum(axis, keepdims=keepdims))
     require(x.ndim == 1 if axis is None else isinstance(axis, int), "ord= is only for vectors here")
@@ -67,7 +67,7 @@ def _both_bfloat16(a: Any, b: Any) -> bool:
 
 def vdot(a: Any, b: Any) -> Any:
     a, b = np.asarray(a), np.asarray(b)
-    return dot((a.conj() if a.dtype.kind == "c" else a).reshape(-1), b.reshape(-1))
+    return dot(conjugate(a).reshape(-1), b.reshape(-1))
 
 
 def inner(a: Any, b: Any) -> Any:
@@ -116,6 +116,11 @@ def tril(m: Any, k: int = 0) -> Any:
 def triu(m: Any, k: int = 0) -> Any:
     m = np.asarray(m)
     return np.where(_diagonals(m) >= k, m, np.zeros((), m.dtype))
+
+
+def conjugate(a: Any) -> Any:
+    """The method, which unlike the ufunc gives a real array itself."""
+    return np.conjugate(a) if a.dtype.kind in ("c", "V") else a
 
 
 def real(val: Any) -> Any:
