@@ -79,7 +79,7 @@ class Kernel:
         return ir.Kernel(info, tuple(words), tuple(self.body), tuple(self.scratch))
 
     def run(self, target=None):
-        """Updates the arrays, and gives the name and bytes of each access to global memory."""
+        """Updates the arrays, and gives the name and bytes of each global or shared access."""
         backend, kernel = self.backend, self.to_ir()
         codegen.verify(kernel)
         binary = compile_kernel(kernel, target or backend.info.target)
@@ -98,16 +98,19 @@ class Kernel:
             backend.allocator.free(block)
         function.close()
         stream.close()
-        return sorted(global_accesses(binary.code))
+        return sorted(accesses(binary.code))
 
 
-def global_accesses(code):
+def accesses(code):
     """Those of single 64-bit words are left out, since every kernel has some of its own."""
     parsed = parse(code)
     of = parsed.definitions
     for each in parsed.instructions:
-        if each.name in {"Load", "Store"} and of[each.ids[0]].name == "ConvertUToPtr":
-            pointee = of[of[of[each.ids[0]].type].operands[1]]
+        if each.name not in {"Load", "Store"}:
+            continue
+        storage, pointee = of[of[each.ids[0]].type].operands
+        if storage in {"PhysicalStorageBuffer", "Workgroup"}:
+            pointee = of[pointee]
             is_vector = pointee.name == "TypeVector"
             cell, count = (of[pointee.ids[0]], pointee.operands[1]) if is_vector else (pointee, 1)
             if is_vector or cell.operands[0] < 64:
@@ -273,6 +276,51 @@ def test_no_access_moves_past_another_to_the_same_element(device):
     kernel.run()
     assert data[:4].tolist() == [0, 50, 50, 0]
     assert kernel.arrays[1][5] == 50
+
+
+@pytest.mark.parametrize(("step", "vectors"), [(4, True), (2, False)])
+def test_runs_in_shared_memory_are_vectors_only_if_they_stay_aligned(device, step, vectors):
+    """The offsets hold a variable that a loop carries, and a negative term."""
+    items, rounds = 6, 3
+    source = np.arange(4 * items, dtype=np.float32)
+    result = np.zeros((rounds, items, 5), np.float32)
+    kernel = Kernel(device, items, source, result)
+    shared, base = kernel.array(Type.F32, 64), kernel.let(i64(0))
+
+    def reverse(turn):
+        read = kernel.argument(0)
+        for n, value in enumerate([kernel.load(read, linear(4, ME, n)) for n in range(4)]):
+            kernel.store(shared, op("add", base, linear(-4, ME, 4 * items - 4 + n)), value)
+        kernel.body.append(ir.Barrier())
+        offsets = [*(linear(4, ME, n) for n in range(4)), ME]
+        written = kernel.argument(1, linear(5, linear(items, turn, ME)))
+        for n, offset in enumerate(offsets):
+            kernel.store(written, n, kernel.load(shared, op("add", base, offset)))
+        kernel.body += [ir.Barrier(), ir.Assign(base, op("add", base, step))]
+
+    kernel.repeat(rounds, reverse)
+    assert [name for name, size in kernel.run() if size == 16] == ["Load", "Store"] * vectors
+    backwards = source.reshape(items, 4)[::-1]
+    assert (result == np.column_stack([backwards, backwards.ravel()[:items]])).all()
+
+
+def test_no_shared_access_moves_past_one_that_may_be_to_the_same_element(device):
+    result = np.zeros(5, np.int64)
+    kernel = Kernel(device, 1, result)
+    shared, base, written = kernel.array(Type.I32, 8), kernel.let(linear(4, ME)), kernel.argument(0)
+    seen = []
+    for n in range(4):
+        kernel.store(shared, op("add", base, n), ir.Const(10 + n, Type.I32))
+        if n == 1:
+            seen.append(kernel.load(shared, op("add", ME, 1)))
+    for n in range(4):
+        seen.append(kernel.load(shared, op("add", base, n)))
+        if n == 1:
+            kernel.store(shared, op("add", ME, 2), ir.Const(50, Type.I32))
+    for n, value in enumerate(seen):
+        kernel.store(written, n, ir.Cast(value, Type.I64))
+    kernel.run()
+    assert result.tolist() == [11, 10, 11, 50, 13]
 
 
 def test_a_loop_that_only_reads_global_memory_is_ordered_with_the_writes_around_it(device):

@@ -5,23 +5,26 @@ A hint is not enough: told only of the alignment, NVRTC 12.4 and 13.5 leave most
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 
 from halden.compiler import ir, walk
 
 _WIDEST_BYTES = 16
+_Split = Callable[[ir.Scratch, ir.Expr], tuple[ir.Expr, int] | None]
 
 
 @attrs.frozen
 class Run:
     """The statements at `positions` in a block, which access the `memory` from `offset` on.
 
-    The loads may all happen at the first of them, and the stores at the last.
+    The offset counts from the `base`: the address of global memory, or an offset into a scratch
+    array. The loads may all happen at the first statement, and the stores at the last.
     """
 
-    memory: ir.Global
+    memory: ir.Memory
+    base: ir.Expr
     offset: int
     positions: tuple[int, ...]
 
@@ -34,19 +37,30 @@ class Run:
 class _Window:
     """The loads, or the stores, of `count` elements that start at an aligned `offset`."""
 
-    memory: ir.Global
+    memory: ir.Memory
+    base: ir.Expr
     writes: bool
     offset: int
     count: int
+    #: What the base is computed from.
+    inputs: set[ir.Var | ir.Id] = attrs.field(init=False, eq=False)
+
+    @inputs.default
+    def _leaves(self) -> set[ir.Var | ir.Id]:
+        return walk.leaves(self.base)
 
 
-def find_runs(block: ir.Block) -> dict[int, Run]:
-    """The run of each statement that is in one, by its position."""
+def find_runs(block: ir.Block, split: _Split | None = None) -> dict[int, Run]:
+    """The run of each statement that is in one, by its position.
+
+    Scratch arrays have runs only if `split(array, offset)` gives a base, which is aligned to
+    16 bytes, and the constant that the offset adds to it.
+    """
     #: The position of the access to each offset.
     gathering: dict[_Window, dict[int, int]] = {}
     runs: list[Run] = []
     for position, statement in enumerate(block):
-        own, offset = _window(statement)
+        own, offset = _window(statement, split)
         for window, members in list(gathering.items()):
             if offset in members if window == own else not _may_cross(window, statement, own):
                 runs += _whole_parts(window, gathering.pop(window))
@@ -57,32 +71,36 @@ def find_runs(block: ir.Block) -> dict[int, Run]:
     return {position: run for run in runs for position in run.positions}
 
 
-def _window(statement: ir.Statement) -> tuple[_Window | None, int]:
-    match statement:
-        case ir.Load(target, ir.Global(system=False) as memory, ir.Const(int(offset))) if (
-            target != memory.address
-        ):
-            writes = False
-        case ir.Store(ir.Global(system=False) as memory, ir.Const(int(offset))):
-            writes = True
-        case _:
-            return None, 0
-    count = min(memory.alignment, _WIDEST_BYTES) // memory.type.size
-    return _Window(memory, writes, offset - offset % count, count) if count > 1 else None, offset
+def _window(statement: ir.Statement, split: _Split | None) -> tuple[_Window | None, int]:
+    if not isinstance(statement, ir.Load | ir.Store):
+        return None, 0
+    memory, whole = statement.memory, statement.offset
+    if isinstance(memory, ir.Scratch) and split and (parts := split(memory, whole)):
+        (base, offset), alignment = parts, _WIDEST_BYTES
+    elif isinstance(memory, ir.Global) and isinstance(whole, ir.Const) and not memory.system:
+        base, offset, alignment = memory.address, int(whole.value), memory.alignment
+    else:
+        return None, 0
+    count = min(alignment, _WIDEST_BYTES) // memory.type.size
+    if count < 2 or walk.target(statement) in walk.leaves(base):
+        return None, 0
+    return _Window(memory, base, statement.effects.writes, offset - offset % count, count), offset
 
 
 def _may_cross(window: _Window, statement: ir.Statement, own: _Window | None) -> bool:
     """Whether the window's accesses may move past a statement, which is itself part of `own`."""
     if not isinstance(statement, ir.Assign | ir.Load | ir.Store):
         return False
-    if walk.target(statement) == window.memory.address:
+    if walk.target(statement) in window.inputs:
         return False
     memory = walk.memory(statement)
-    if not isinstance(memory, ir.Global):
+    both_global = isinstance(memory, ir.Global) and isinstance(window.memory, ir.Global)
+    if not both_global and memory != window.memory:
         return True
-    if own and own.memory == window.memory and own.offset != window.offset:
+    if own and (memory, own.base) == (window.memory, window.base) and own.offset != window.offset:
         return True
-    return not (window.writes or statement.effects.writes or memory.system)
+    is_system = isinstance(memory, ir.Global) and memory.system
+    return not (window.writes or statement.effects.writes or is_system)
 
 
 def _whole_parts(window: _Window, members: dict[int, int]) -> Iterator[Run]:
@@ -90,7 +108,7 @@ def _whole_parts(window: _Window, members: dict[int, int]) -> Iterator[Run]:
     offset, count = window.offset, window.count
     offsets = range(offset, offset + count)
     if count > 1 and all(each in members for each in offsets):
-        yield Run(window.memory, offset, tuple(members[each] for each in offsets))
+        yield Run(window.memory, window.base, offset, tuple(members[each] for each in offsets))
     elif count > 2:
         for half in (offset, offset + count // 2):
             yield from _whole_parts(attrs.evolve(window, offset=half, count=count // 2), members)

@@ -15,8 +15,9 @@ from halden_vulkan.spirv import approximate, subgroups
 from halden_vulkan.spirv.arithmetic import Arithmetic, unknown_zero
 from halden_vulkan.spirv.builder import Builder, Value, Variable
 from halden_vulkan.spirv.linkage import FROM_TABLE, LOOP_LIMIT
-from halden_vulkan.spirv.matrices import OPERAND_ALIGNMENT, Sums
+from halden_vulkan.spirv.matrices import Sums
 from halden_vulkan.spirv.memory import Memory, Place
+from halden_vulkan.spirv.runs import VECTOR_BYTES, Runs
 from halden_vulkan.target import Target
 
 #: Vulkan promises this much shared memory, so a bundle's kernel may count on it.
@@ -114,6 +115,8 @@ class _Emitter:
         if self._products:
             builder.module.use_vulkan_memory_model()
         self._sums: dict[ir.Memory, Sums] = {}
+        changing = _variables_in_memory(kernel.body, kernel.words) if kernel.info.spread else ()
+        self._runs = Runs(kernel, changing)
 
         self._extra = extra = grid.plan.extra_words
         self.pushes_extra = extra < target.push_words
@@ -152,14 +155,14 @@ class _Emitter:
             if isinstance(each, ir.Atomic) and not self.memory.is_native(each.op, each.memory.type)
         }
         units = {each.memory: each.unit for each in self._products}
+        # Operands and vectors must be aligned, and a driver packs the arrays in any order.
+        multiple = VECTOR_BYTES if units or self._runs.arrays else 1
         for scratch in self._kernel.scratch:
             if scratch in units:
                 self._sums[scratch] = Sums(self.builder, scratch, units[scratch])
             else:
-                # An operand must be aligned, but Vulkan can only ask that of an array of vectors.
-                # A driver packs the arrays in any order, so each takes a whole number of those.
-                multiple = OPERAND_ALIGNMENT if units else 1
-                self.memory.declare(scratch, scratch in needs_integers, multiple)
+                width = VECTOR_BYTES // 4 if scratch in self._runs.arrays else 1
+                self.memory.declare(scratch, scratch in needs_integers, multiple, width)
 
     def _declare(self, body: ir.Block, inputs: Sequence[ir.Var]) -> None:
         for variable in _variables_in_memory(body, inputs):
@@ -247,15 +250,13 @@ class _Emitter:
     # Statements
 
     def _block(self, block: ir.Block) -> None:
-        runs = codegen.find_runs(block)
+        runs = self._runs.within(block)
         elements: dict[int, Value] = {}
         for position, s in enumerate(block):
             if not self.builder.reachable:
                 return
-            run = runs.get(position)
-            # A run of less than a word gains too little.
-            if run and isinstance(s, ir.Load | ir.Store) and run.nbytes >= 4:
-                self._in_run(s, position, run, elements)
+            if position in runs and isinstance(s, ir.Load | ir.Store):
+                self._in_run(s, position, runs[position], elements)
             else:
                 self._statement(s)
 
@@ -265,18 +266,22 @@ class _Emitter:
         """The `elements` are those in transit, by the position of their statement."""
         kind, value = run.memory.type, self._evaluator()
 
-        def address() -> Value:
-            return value(run.memory.address) + run.offset * kind.size
+        def place() -> Place:
+            base, count = value(run.base), len(run.positions)
+            if isinstance(run.memory, ir.Global):
+                return self.memory.run_at_address(base + run.offset * kind.size, kind, count)
+            # With the constant added last, a driver can make it part of the instruction.
+            return self.memory.entry(run.memory, (base >> 2) + (run.offset >> 2))
 
         if isinstance(s, ir.Load):
             if position == min(run.positions):
-                loaded = self.memory.load_run(address(), kind, len(run.positions))
+                loaded = self.memory.load_run(place(), kind)
                 elements.update(zip(run.positions, loaded, strict=True))
             self._assign(s.target, elements.pop(position))
         else:
             elements[position] = value(s.value)
             if position == max(run.positions):
-                self.memory.store_run(address(), kind, [elements.pop(n) for n in run.positions])
+                self.memory.store_run(place(), kind, [elements.pop(n) for n in run.positions])
 
     def _assign(self, target: ir.Var, value: Value) -> None:
         if target in self._variables:
@@ -358,7 +363,7 @@ class _Emitter:
     def _loop(self, body: ir.Block) -> Iterator[None]:
         """A spread kernel's loop that only reads global memory has it ordered just at its ends.
 
-        On NVIDIA GPUs, a barrier that orders it also waits for the loads of the next round.
+        On NVIDIA GPUs, a barrier that orders it adds a fence, which slows a product by up to 5%.
         """
         at_ends = (
             self._kernel.info.spread
@@ -366,7 +371,7 @@ class _Emitter:
             and walk.contains(body, ir.Barrier)
             and not (_writes_global(body) or walk.contains(body, ir.Return))
         )
-        # NVIDIA's driver would make eight copies, and a product then takes a fifth longer.
+        # NVIDIA's driver would make eight copies, and a product may then take a fifth longer.
         is_pipeline = walk.contains(body, ir.MatrixMultiply) and walk.contains(body, ir.Barrier)
         if at_ends:
             self._barrier()

@@ -11,9 +11,6 @@ from halden_vulkan.spirv.memory import Memory, Place
 from halden_vulkan.spirv.module import ENUMS
 from halden_vulkan.target import Target
 
-#: In bytes.
-OPERAND_ALIGNMENT = 16
-
 
 def _matrix_type(builder: Builder, use: str, rows: int, columns: int, dtype: str) -> int:
     module = builder.module
@@ -96,17 +93,14 @@ class Sums:
         self, type: int, matrix: ir.Matrix, memory: Memory, offset: Value
     ) -> Callable[[int, int], int]:
         """A function that loads the operand's fragment which starts at a row and a column."""
-        per_cell, per_element = (
-            memory.cell_of(matrix.memory).size // 2,
-            matrix.memory.type.size // 2,
-        )
-        first = offset.to(Type.U32) >> per_element - 1
+        per_entry = memory.entry_bytes(matrix.memory) // 2
+        first = offset.to(Type.U32) >> per_entry.bit_length() - 1
 
         def load(row: int, column: int) -> int:
             line, along = (column, row) if matrix.transposed else (row, column)
-            index = first + (line * matrix.stride + along) // per_element
-            place = memory.in_scratch(matrix.memory, index)
-            return _load(self._builder, type, place, matrix.stride // per_cell, matrix.transposed)
+            index = first + (line * matrix.stride + along) // per_entry
+            place = memory.entry(matrix.memory, index)
+            return _load(self._builder, type, place, matrix.stride // per_entry, matrix.transposed)
 
         return load
 

@@ -38,6 +38,17 @@ class Place:
     shift: Value | None = None
     #: The memory operands of a load or store.
     access: tuple[int, ...] = ()
+    #: If more than 1, the pointer is to a vector of so many cells.
+    width: int = 1
+
+
+@attrs.frozen
+class _Array:
+    """A variable whose *entries* are cells, or vectors of `width` cells."""
+
+    variable: int
+    cell: Type
+    width: int
 
 
 class Memory:
@@ -48,7 +59,7 @@ class Memory:
         self._builder = builder
         self._target = target
         self._arithmetic = arithmetic
-        self._arrays: dict[str, tuple[int, Type]] = {}
+        self._arrays: dict[str, _Array] = {}
         self.shared_bytes = 0
 
     def _cell(self, type: Type, as_integer: bool) -> Type:
@@ -66,8 +77,8 @@ class Memory:
         }
         return op == "add" and native.get(type, False)
 
-    def declare(self, scratch: ir.Scratch, as_integer: bool, multiple: int = 1) -> None:
-        """A shared array is padded to a `multiple` of bytes."""
+    def declare(self, scratch: ir.Scratch, as_integer: bool, multiple: int, width: int) -> None:
+        """A shared array is padded to a `multiple` of bytes, and made of vectors of `width`."""
         module, kind = self._builder.module, scratch.type
         if scratch.space == "local":
             cell = self._arithmetic.register(kind)
@@ -77,10 +88,10 @@ class Memory:
             cell = self._cell(kind, as_integer)
             multiple = max(multiple, cell.size)
             length = max(-(-scratch.size * kind.size // multiple), 1) * multiple // cell.size
-            variable = module.variable("Workgroup", module.array(cell, length))
+            variable = module.variable("Workgroup", module.array(cell, length // width, width))
             self.shared_bytes += length * cell.size
         module.name(variable, scratch.name)
-        self._arrays[scratch.name] = variable, cell
+        self._arrays[scratch.name] = _Array(variable, cell, width)
 
     def _place(
         self, pointer: int, storage: str, cell: Type, shift: Value | None = None, width: int = 1
@@ -91,7 +102,7 @@ class Memory:
         if storage != "Function" and self._builder.module.has_vulkan_memory_model:
             # In that model, barriers order only such accesses.
             flags |= ENUMS["MemoryAccess"]["NonPrivatePointer"]
-        return Place(pointer, storage, cell, shift, (flags, *alignment) if flags else ())
+        return Place(pointer, storage, cell, shift, (flags, *alignment) if flags else (), width)
 
     def at_address(
         self, address: Value, type: Type, as_integer: bool = False, may_be_invalid: bool = False
@@ -130,33 +141,45 @@ class Memory:
 
     def in_scratch(self, scratch: ir.Scratch, offset: Value) -> Place:
         builder = self._builder
-        variable, cell = self._arrays[scratch.name]
+        array = self._arrays[scratch.name]
+        cell = array.cell
         storage = "Function" if scratch.space == "local" else "Workgroup"
         index, shift = offset.to(Type.U32), None
         if storage == "Workgroup" and cell.size > scratch.type.size:
             byte = index * scratch.type.size
             index, shift = byte >> 2, (byte & 3) << 3
         pointer = builder.module.pointer(storage, builder.module.scalar(cell))
-        chain = builder.result("AccessChain", pointer, variable, index.id)
+        path = [index]
+        if array.width > 1:
+            path = [index >> array.width.bit_length() - 1, index & array.width - 1]
+        chain = builder.result("AccessChain", pointer, array.variable, *(each.id for each in path))
         return self._place(chain, storage, cell, shift)
 
-    def cell_of(self, scratch: ir.Scratch) -> Type:
-        return self._arrays[scratch.name][1]
+    def entry_bytes(self, shared: ir.Scratch) -> int:
+        array = self._arrays[shared.name]
+        return array.cell.size * array.width
 
-    def _run(self, address: Value, type: Type, count: int) -> tuple[Place, int, int]:
-        """The place, SPIR-V type and number of the cells of a run. Narrow elements share words."""
+    def entry(self, shared: ir.Scratch, index: Value) -> Place:
+        """A whole cell or vector of a shared array, whichever it is made of."""
+        builder, array = self._builder, self._arrays[shared.name]
+        entry = builder.module.entry_type(array.cell, array.width)
+        pointer = builder.module.pointer("Workgroup", entry)
+        chain = builder.result("AccessChain", pointer, array.variable, index.id)
+        return self._place(chain, "Workgroup", array.cell, width=array.width)
+
+    def run_at_address(self, address: Value, type: Type, count: int) -> Place:
+        """Adjacent elements that fill whole words, and are aligned to their total size."""
         builder, module = self._builder, self._builder.module
         cell = self._arithmetic.register(type) if type.size >= 4 else Type.U32
         width = count * type.size // cell.size
-        whole = module.vector(cell, width) if width > 1 else module.scalar(cell)
-        address = self._for_each_item(address)
-        pointer = builder.result("ConvertUToPtr", module.pointer(_GLOBAL, whole), address.id)
-        return self._place(pointer, _GLOBAL, cell, width=width), whole, width
+        pointer = module.pointer(_GLOBAL, module.entry_type(cell, width))
+        converted = builder.result("ConvertUToPtr", pointer, self._for_each_item(address).id)
+        return self._place(converted, _GLOBAL, cell, width=width)
 
-    def load_run(self, address: Value, type: Type, count: int) -> list[Value]:
-        """Adjacent elements in one access. They fill whole words, and are aligned to their size."""
-        builder = self._builder
-        place, whole, width = self._run(address, type, count)
+    def load_run(self, place: Place, type: Type) -> list[Value]:
+        """Every element of a place, in one access."""
+        builder, width = self._builder, place.width
+        whole = builder.module.entry_type(place.cell, width)
         loaded = builder.result("Load", whole, place.pointer, *place.access)
         cells = [Value(builder, loaded, place.cell)]
         if width > 1:
@@ -166,10 +189,10 @@ class Memory:
         shifts = [builder.constant(bit, Type.U32) for bit in range(0, 32, type.bits)]
         return [self._element(cell, shift, type) for cell in cells for shift in shifts]
 
-    def store_run(self, address: Value, type: Type, values: Sequence[Value]) -> None:
+    def store_run(self, place: Place, type: Type, values: Sequence[Value]) -> None:
         """The reverse of `load_run`."""
-        builder = self._builder
-        place, whole, width = self._run(address, type, len(values))
+        builder, width = self._builder, place.width
+        whole = builder.module.entry_type(place.cell, width)
         if type.size < 4:
             step, mask = 4 // type.size, (1 << type.bits) - 1
             parts = [(x.to(Type.U32) & mask) << n % step * type.bits for n, x in enumerate(values)]

@@ -105,8 +105,13 @@ class Module:
     def vector(self, type: Type, length: int) -> int:
         return self.declare_type("TypeVector", self.scalar(type), length)
 
-    def array(self, type: Type, length: int) -> int:
-        return self.declare_type("TypeArray", self.scalar(type), self.constant(length, Type.U32))
+    def entry_type(self, type: Type, width: int) -> int:
+        return self.vector(type, width) if width > 1 else self.scalar(type)
+
+    def array(self, type: Type, length: int, width: int = 1) -> int:
+        """Of `length` scalars, or vectors of `width`."""
+        entry = self.entry_type(type, width)
+        return self.declare_type("TypeArray", entry, self.constant(length, Type.U32))
 
     def pointer(self, storage: str, pointee: int) -> int:
         return self.declare_type("TypePointer", ENUMS["StorageClass"][storage], pointee)
