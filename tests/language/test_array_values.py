@@ -123,6 +123,7 @@ STATEMENTS = [
     "v[[0, 0, n]] = 7, 8, 9; m[:, [n, 0]] += 1; k[k[:, 0]] = 5",
     "m[m < 0] = n; t[t[..., 0] > 0] = 9; a = v * 2; a[a > 0] = 0; v[:] = a",
     "hal.store(m, (1, -1), k); hal.store(v, n, (7, 8)); hal.store(h, 1, h); hal.store(z, -9, z)",
+    "b = np.arange(9); hal.store(b[::2], 0, b[:5]); m[0] = b[4::2]",
     "a, b = v + 1, v * 2\nfor _ in range(n + 1): a, b = b, a + b\nm[0], m[1] = a, b",
     "a = v\nfor row in m: a = a + row\nv[:] = a if n > 1 else a * 2",
     "a = v * 1\nwhile a.sum() < 40:\n a += a\n if a[0] > 9: break\nv[:] = a",

@@ -148,7 +148,8 @@ def store(array: Any, start: Shape, value: Any) -> None:
     current_item("store")
     block = value if isinstance(value, np.ndarray) else np.array(value, array.dtype)
     outer, inner = _overlap(array, start, block.shape)
-    array[outer] = block[inner]
+    # NumPy misses an overlap between two vectors that step the same way, by different strides.
+    array[outer] = block[inner].copy()
 
 
 def barrier() -> None:

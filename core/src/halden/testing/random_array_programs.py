@@ -137,7 +137,11 @@ class _Writer:
         if rng.random() < 0.3:
             y = self.terms.view(x, x.shape)
         halve = "{0} >>= 1" if "int" in x.dtype else "{0}[...] = np.trunc({0} / 2)"
-        forms = ["{0}[...] = {1}", "np.maximum({0}, {1}, out={0})"]
+        # NumPy misses some overlaps unless the target has two axes.
+        forms = [
+            "{0}[...] = {1}" if x.shape[1:] else "{0}[None] = {1}",
+            "np.maximum({0}, {1}, out={0})",
+        ]
         forms += ["{0} += {1}; " + halve] * 2 * (x.dtype != "bool")
         name = self._name("part")
         self._line(f"{name} = {x.text}")
