@@ -86,10 +86,14 @@ def _multiply(
     product: ir.MatrixMultiply, sums: str, left: str, right: str, thread: str
 ) -> Iterator[str]:
     if product.unit in WARPGROUP_UNITS:
-        return _wgmma(product, sums, left, right)
-    if product.unit in WARP_UNITS:
-        return _mma(product, sums, left, right, thread)
-    raise UnsupportedError(f"CUDA has no {product.unit}")
+        yield from _wgmma(product, sums, left, right)
+    elif product.unit in WARP_UNITS:
+        yield from _mma(product, sums, left, right, thread)
+    else:
+        raise UnsupportedError(f"CUDA has no {product.unit}")
+    # NVRTC 12.4 to 13.0 never finish if one of several results of an `asm` goes round a loop, and
+    # is then stored in global memory. Each of these has just one result, and costs nothing.
+    yield from (f'asm volatile("" : "+f"({sums}[{n}]));' for n in range(product.memory.size))
 
 
 def _registers(first: int, count: int) -> str:
