@@ -27,8 +27,11 @@ class Step:
         uses: set[_Use] = set()
         for statement in walk.statements(block):
             memory = walk.memory(statement)
-            if isinstance(memory, ir.Global) or isinstance(statement, ir.HostCall):
-                uses.add((None, memory is None or statement.effects.writes, by_leader))
+            if isinstance(memory, ir.Global):
+                uses.add((None, statement.effects.writes, by_leader))
+            elif statement.effects.reports:
+                # The group learns of a failed check at a barrier, before anything more is seen.
+                uses.add((None, not isinstance(statement, ir.Check), by_leader))
             elif memory and memory.space == "shared":
                 uses.add((memory, statement.effects.writes, by_leader))
         return cls(frozenset(uses))

@@ -8,17 +8,19 @@ from collections.abc import Sequence
 
 import attrs
 
-from halden.compiler import fold, ir
+from halden.compiler import ir
 from halden.compiler.tiles.layouts import Group, Placement, Split
 from halden.compiler.tiles.operands import Panel
-from halden.compiler.tiles.writer import Writer, times, total
+from halden.compiler.tiles.writer import Writer, quotient, times, total
 from halden.records import MatrixUnit
 
 #: The rows and columns of sums that a thread keeps in registers: on a GPU, and by a CPU's lanes.
 _GPU_BLOCK = 8, 8
-_VECTOR_BLOCKS = {8: (4, 2), 16: (8, 2)}
+_VECTOR_BLOCKS = {8: (6, 2), 16: (4, 4)}
 #: So many adjacent elements come in one load from shared memory.
 _RUN = 4
+_COPIES = 1
+_ROW_RUNS = False
 
 
 def _placement(rows: Split, columns: Split) -> Placement:
@@ -52,7 +54,11 @@ class ByThreads:
         splits, block = [], []
         for axis, extent in enumerate(shape[:2]):
             bits = [bit for bit, owner in enumerate(owners) if owner == axis]
-            has_runs = not group.is_vector and not along_k[axis] and extent >> len(bits) >= _RUN
+            has_runs = (
+                not group.is_vector
+                and (_ROW_RUNS or not along_k[axis])
+                and extent >> len(bits) >= _RUN
+            )
             run = _RUN if has_runs else 1
             weight = run << len(bits)
             digit = -(-extent // weight)
@@ -70,6 +76,7 @@ class ByThreads:
         self, w: Writer, sums: ir.Scratch, panels: Sequence[Panel], depth: ir.Expr, run: int
     ) -> None:
         """The `depth` is a multiple of `run`."""
+        run = 1 if w.group.is_vector else math.gcd(run, _RUN)
         splits = self.rows, self.columns
         origins = [w.origin(split.bits) for split in splits]
         blocks = [(x.slots[0][1] or 1) // n for x, n in zip(splits, self.block, strict=True)]
@@ -86,7 +93,7 @@ class ByThreads:
                 total(times(r, self.columns.count), c) for r, _ in slots[0] for c, _ in slots[1]
             ]
             totals = [w.mutable(w.load(sums, offset), "sum") for offset in offsets]
-            with w.loop(ir.Binary("div", depth, fold.index(run))) as step:
+            with w.loop(w.let(quotient(depth, run)), 1 if w.group.is_vector else _COPIES) as step:
                 first = w.let(times(step, run))
                 left, right = (
                     panel.block(w, [index for _, index in own], first, run)

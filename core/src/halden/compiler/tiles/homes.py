@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from halden.compiler import fold, ir, walk
+from halden.compiler import ir, walk
 from halden.compiler.tiles import chains, layouts
 from halden.compiler.tiles.chains import Access, Chain, Need
 from halden.compiler.tiles.layouts import Layout, Placement, Split
 from halden.compiler.tiles.nests import Notes
-from halden.compiler.tiles.writer import Writer, times, total
+from halden.compiler.tiles.writer import Writer, quotient, times, total
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ class _Shared:
         return offset + offset // self.row * self.padding
 
     def offset(self, plain: ir.Expr) -> ir.Expr:
-        return total(plain, times(ir.Binary("div", plain, fold.index(self.row)), self.padding))
+        return total(plain, times(quotient(plain, self.row), self.padding))
 
     def offset_in(self, chain: Chain, access: Access) -> ir.Expr | None:
         """One without a division, if no sum of steps carries into the next row."""
@@ -54,6 +54,8 @@ class Homes:
         self.chains: dict[ir.Var, Chain] = {}
         self.layouts: dict[ir.Var, Layout] = {}
         self.distributed: dict[ir.Memory, tuple[ir.Scratch, Placement]] = {}
+        #: For each array that is made here, the one whose elements it holds.
+        self.stand_ins: dict[ir.Scratch, ir.Scratch] = {}
         #: The shared arrays and the mirrors.
         self._shared: dict[ir.Memory, _Shared] = {}
         self._axes: dict[ir.Memory, chains.Axes] = {}
@@ -93,7 +95,7 @@ class Homes:
                 self._share(written)
             elif first != everyone:
                 own = self._w.array(written.name, written.type, first.size, shared=False)
-                self.distributed[written] = own, first
+                self.distributed[written], self.stand_ins[own] = (own, first), written
         return chains.with_copies(body, self._notes, self._needs)
 
     def _share(self, value: ir.Scratch) -> _Shared:
@@ -103,8 +105,7 @@ class Homes:
             pads = self._pads and len(axes) > 1 and row % 8 == 0
             padding = max(axes[0][0], 4 // value.type.size) if pads else 0
             memory = self._w.array(value.name, value.type, value.size + value.size // row * padding)
-            if value not in self._notes.values and value not in self.distributed:
-                self._w.arrays.remove(memory)  # Nothing marks where a `hal.local` array begins.
+            self.stand_ins[memory] = value
             self._shared[value] = _Shared(memory, row, padding)
         return self._shared[value]
 

@@ -15,6 +15,7 @@ from halden.compiler.tiles.chains import Chain
 from halden.compiler.tiles.homes import Homes
 from halden.compiler.tiles.layouts import Group
 from halden.compiler.tiles.nests import Notes, TileError
+from halden.compiler.tiles.operands import VECTOR_BYTES
 from halden.compiler.tiles.pipeline import Pipeline
 from halden.compiler.tiles.spreading import MOST_SLOTS, Spreader
 from halden.compiler.tiles.writer import Writer
@@ -39,7 +40,7 @@ def lower(kernel: ir.Kernel, notes: Notes, options: Options) -> ir.Kernel:
         return kernel
     aliases.check(kernel.body, notes)
     ways = [functools.partial(_on_one_thread, kernel, notes, options)]
-    if options.limits and _can_spread(kernel, options) and (sizes := _large(kernel.body, notes)):
+    if _can_spread(kernel, options) and (sizes := _large(kernel.body, notes)):
         spread = [functools.partial(_spread, kernel, notes, options, thrift) for thrift in range(4)]
         ways = ways + spread if _is_sequential(kernel.body, notes, sizes) else spread + ways
     problems = []
@@ -64,7 +65,12 @@ def _nbytes(array: ir.Scratch) -> int:
 def _can_spread(kernel: ir.Kernel, options: Options) -> bool:
     info = kernel.info
     is_plain = info.group_size is None and not info.allocates and 1 <= info.rank <= 3
-    return is_plain and Feature.GROUPS in options.features
+    return is_plain and Feature.GROUPS in options.features and _most_threads(options) > 1
+
+
+def _most_threads(options: Options) -> int:
+    limits = options.limits
+    return min(limits.max_group_items, limits.max_group_size[0], 1024) if limits else 0
 
 
 def _large(body: ir.Block, notes: Notes) -> list[Chain]:
@@ -121,9 +127,9 @@ def _group(
         wanted = max(min(sums // 32, 256), max(sums, elements) // MOST_SLOTS)
     else:
         wanted = max(min(elements // 16, 256), elements // 32)
-    wanted = support.lanes or 1 << (max(wanted, limits.subgroup_size, 32) - 1).bit_length()
-    most = min(limits.max_group_items, limits.max_group_size[0], 1024)
-    return Group(min(wanted, 1 << most.bit_length() - 1), options.subgroup_size, support.lanes > 0)
+    wanted = max(support.lanes, 2) if support.lanes else max(wanted, limits.subgroup_size, 32)
+    bits = min((wanted - 1).bit_length(), _most_threads(options).bit_length() - 1)
+    return Group(1 << bits, options.subgroup_size, support.lanes > 0)
 
 
 def _spread(kernel: ir.Kernel, notes: Notes, options: Options, thrift: int) -> ir.Kernel:
@@ -163,15 +169,16 @@ def _spread(kernel: ir.Kernel, notes: Notes, options: Options, thrift: int) -> i
     homes.layouts = layouts.choose(homes.chains, pinned, group, spare)
     body = homes.settle(body, pinned, may_race)
     body = Spreader(w, notes, homes, pipelines, may_race).body(body)
-    body = _stored(w, body, notes)
+    body = _stored(w, body, notes, homes)
     ids: dict[ir.Expr, ir.Expr] = {ir.Id("global", n): ir.Id("group", n) for n in range(info.rank)}
     body = walk.substitute(body, ids)
 
     scratch = _scratch(body, _AMPLE_LOCAL_BYTES if group.is_vector else MAX_LOCAL_BYTES)
-    shared = sum(-(-_nbytes(each) // 8) * 8 for each in scratch if each.space == "shared")
+    sizes = [_nbytes(each) for each in scratch if each.space == "shared"]
     statements = list(walk.statements(body))
     swizzles = any(isinstance(s, ir.MatrixMultiply) and s.unit.swizzled for s in statements)
-    if shared + _SWIZZLE_ALIGNMENT * swizzles > limits.shared_memory:
+    shared = sum(n + -n % VECTOR_BYTES for n in sizes) + _SWIZZLE_ALIGNMENT * swizzles
+    if shared > limits.shared_memory:
         raise _TooLarge(
             f"need {shared:,} bytes of shared memory, and the device has {limits.shared_memory:,}"
         )
@@ -180,7 +187,7 @@ def _spread(kernel: ir.Kernel, notes: Notes, options: Options, thrift: int) -> i
         info,
         group_size=(1,) * (info.rank - 1) + (group.threads,),
         features=info.features | {Feature.GROUPS} | shuffles,
-        shared_bytes=shared,
+        shared_bytes=sum(n + -n % 8 for n in sizes),
         spread=True,
     )
     return attrs.evolve(kernel, info=info, body=body, scratch=scratch)
@@ -192,7 +199,7 @@ def _budget(limits: Limits, support: TileSupport, thrift: int) -> int:
     return most >> thrift if thrift < 3 else 0
 
 
-def _stored(w: Writer, body: ir.Block, notes: Notes) -> ir.Block:
+def _stored(w: Writer, body: ir.Block, notes: Notes, homes: Homes) -> ir.Block:
     """The body with its arrays in variables or pooled, and with its barriers."""
     made = w.arrays | set(notes.values)
     body = storage.promote(body, {each for each in made if each.space == "local"}, w.names)
@@ -202,5 +209,7 @@ def _stored(w: Writer, body: ir.Block, notes: Notes) -> ir.Block:
         step = w.steps.get(statement.condition) if isinstance(statement, ir.If) else None
         return step.holds if step else storage.arrays_of(statement)
 
-    pools = storage.pool(body, made - sums, touched)
+    # Nothing marks where the life of a `hal.local` array begins.
+    lasting = {each for each, original in homes.stand_ins.items() if original not in notes.values}
+    pools = storage.pool(body, made - sums - lasting, touched)
     return barriers.place(storage.moved(body, pools), w.steps, pools)

@@ -34,10 +34,11 @@ class Format:
     depth: int
     along_k: bool
     swizzled: bool = False
+    vector_bytes: int = VECTOR_BYTES
 
     @property
     def vector(self) -> int:
-        return VECTOR_BYTES // self.type.size
+        return self.vector_bytes // self.type.size
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -22,14 +22,16 @@ from halden.compiler.tiles import blocking, chains
 from halden.compiler.tiles.barriers import Step
 from halden.compiler.tiles.blocking import ByThreads, ByUnits
 from halden.compiler.tiles.nests import Notes, Window
-from halden.compiler.tiles.operands import Format, Panel, Stream
+from halden.compiler.tiles.operands import VECTOR_BYTES, Format, Panel, Stream
 from halden.compiler.tiles.products import Factor, Found, offset_of
-from halden.compiler.tiles.writer import ALL, ZERO, Writer, every, times, total
+from halden.compiler.tiles.writer import ALL, ZERO, Writer, every, quotient, times, total
 from halden.records import TileSupport
 
 #: The bytes of a chunk along k: a line of a GPU's cache, and enough to pay for a CPU's block.
 _GPU_CHUNK, _VECTOR_CHUNK = 128, 1024
 _ASYNC_STAGES = 3
+_CACHE_LINE = 64
+_CHUNK_FIRST = True
 
 
 def _method(w: Writer, found: Found, support: TileSupport, keep_rows: bool) -> ByThreads | ByUnits:
@@ -84,10 +86,10 @@ class Pipeline:
         parts = zip(
             found.factors, self.placement.splits[::-1], _along_k(self._w, found), strict=True
         )
+        swizzled = bool(unit and unit.swizzled)
+        vector = _CACHE_LINE if self._w.group.is_vector else VECTOR_BYTES
         return [
-            Format(
-                element, split.span, chunk if x.window else k, along_k, bool(unit and unit.swizzled)
-            )
+            Format(element, split.span, chunk if x.window else k, along_k, swizzled, vector)
             for x, split, along_k in parts
         ]
 
@@ -109,11 +111,14 @@ class Pipeline:
             pairs = zip(self._formats(chunk), found.factors, strict=True)
             return sum(form.size * form.type.size for form, factor in pairs if factor.window)
 
-        for fewest in (deepest, min(deepest, 2), 1):
-            for chunk in chunks:
-                stages = fewest if found.rounds else min(fewest, -(-k // chunk))
-                if stages * nbytes(chunk) <= budget:
-                    return chunk, stages
+        # Without asynchronous copies, a second stage gains less than a deep chunk does.
+        choices = [(chunk, n) for n in range(deepest, 0, -1) for chunk in chunks]
+        if not self._is_async and _CHUNK_FIRST:
+            choices.sort(key=lambda choice: -choice[0])
+        for chunk, most_stages in choices:
+            stages = most_stages if found.rounds else min(most_stages, -(-k // chunk))
+            if stages * nbytes(chunk) <= budget:
+                return chunk, stages
         return chunks[-1], 1
 
     def needs(self, notes: Notes) -> list[chains.Need]:
@@ -229,7 +234,7 @@ class Pipeline:
     def _multiply(
         self, sums: ir.Scratch, stage: ir.Expr, chunk: ir.Expr, unguarded: Sequence[Panel]
     ) -> None:
-        """No barrier of the pipeline's own stands between the `unguarded` panels and their writes."""
+        """The pipeline has no barrier of its own between the `unguarded` and their writes."""
         w, k, depth = self._w, self._found.product.shape[2], total(self._chunk)
         first = w.let(times(chunk, self._chunk))
         if k % self._chunk:
@@ -241,7 +246,7 @@ class Pipeline:
             for factor, panel in zip(self._found.factors, self._panels, strict=True)
         ]
         with w.aside() as block:
-            self._method.multiply(w, sums, panels, depth, math.gcd(k, self._chunk, 4))
+            self._method.multiply(w, sums, panels, depth, math.gcd(k, self._chunk))
         w.mark(Step(frozenset((each.memory, False, False) for each in unguarded)), block)
 
     @contextlib.contextmanager
@@ -250,7 +255,7 @@ class Pipeline:
         w, rounds, chunks = self._w, self._rounds, total(self._chunks)
         exists, later = fold.compare("lt", number, chunks), total()
         if rounds:
-            later = w.let(total(rounds.counter, ir.Binary("div", number, chunks)), "round")
+            later = w.let(total(rounds.counter, quotient(number, self._chunks)), "round")
             exists = fold.compare("lt", later, rounds.count)
             number = fold.binary("rem", number, chunks)
         exists = w.let(exists)

@@ -29,6 +29,13 @@ def times(value: ir.Expr, factor: ir.Expr | int) -> ir.Expr:
     return fold.binary("mul", value, factor)
 
 
+def quotient(value: ir.Expr, divisor: int) -> ir.Expr:
+    """For a value that is not negative."""
+    if divisor == 1 or isinstance(value, ir.Const):
+        return fold.binary("floordiv", value, divisor)
+    return ir.Binary("div", value, fold.index(divisor))
+
+
 def every(*conditions: ir.Expr) -> ir.Expr:
     return functools.reduce(functools.partial(fold.binary, "and"), conditions)
 
