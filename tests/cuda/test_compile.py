@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import attrs
 import numpy as np
 import pytest
 
@@ -12,7 +13,7 @@ from halden.backend.streams import sample, transfers
 from halden.compiler import frontend
 from halden.compiler.arguments import Signature
 from halden.compiler.translation import Options
-from halden_cuda import binaries, dialect
+from halden_cuda import binaries, dialect, tiles
 from halden_cuda.driver import CudaDriver
 from halden_cuda.target import Target
 
@@ -214,3 +215,37 @@ def test_bad_source_and_options_are_refused(compiler, source, options, message):
 
 def test_options_can_choose_the_architecture(compiler):
     assert b".target sm_80" in compiler.compile("", Target(90), ["-arch=compute_80"])
+
+
+def for_hopper(function, arrays, shapes=()):
+    """The kernel of one axis that an H100 would get."""
+    limits = attrs.evolve(hal.device("mock").limits, shared_memory=227 << 10, subgroup_size=32)
+    support = tiles.support(Target(90))
+    options = Options(True, False, frozenset(hal.Feature), 32, limits, lambda: support)
+    return frontend.translate(function, Signature(arrays, 1), options, shapes).kernel
+
+
+def test_sums_that_go_round_a_loop_and_are_stored_do_not_hang_the_compiler(compiler):
+    def product(c, a):
+        total = np.zeros((48, 80), np.float32)
+        for k in range(0, a.shape[1], 16):
+            left, right = hal.load(a, (0, k), (48, 32)), hal.load(a, (k, 0), (32, 80))
+            total += np.matmul(left, right, dtype=np.float32)
+        hal.store(c, (0, 0), total)
+
+    kernel = for_hopper(product, (ArrayType(Type.F16, 2),) * 2)
+    source, _ = dialect.generate_cuda(kernel)
+    assert "mma.sync" in source
+    assert binaries.registers(dialect.compile_kernel(kernel, source, Target(90)))
+
+
+@pytest.mark.parametrize(("count", "is_paired"), [(2, True), (12, False)])
+def test_two_spread_groups_stay_resident_unless_they_would_spill(compiler, count, is_paired):
+    def keep_rows(x):
+        rows = tuple(x[n].copy() for n in range(count))
+        for n, row in zip(range(count), rows, strict=True):
+            x[count - n] = row
+
+    kernel = for_hopper(keep_rows, (ArrayType(Type.F32, 2),), [(13, 4096)])
+    assert kernel.info.group_size == (256,)
+    assert (binaries.registers(CudaDriver().compile(kernel, "sm_90").code) <= 128) == is_paired

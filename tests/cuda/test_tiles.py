@@ -5,7 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-import attrs
 import numpy as np
 import pytest
 
@@ -152,13 +151,6 @@ def test_each_fragment_is_loaded_once_a_step():
 def test_only_what_can_be_compiled_is_offered(compiler, target, units):
     support = tiles.support(compiler.nearest(Target.parse(target)))
     assert (support.matrix_units, support.async_copies) == (units, bool(units))
-
-
-@pytest.mark.parametrize(("columns", "options"), [(128, ["-DREGISTERS=128"]), (256, [])])
-def test_two_spread_groups_stay_resident_unless_their_sums_are_too_many(columns, options):
-    kernel = Product(tiles.WARPGROUP_UNITS[0], (64, columns, 64)).kernel(spread=True)
-    checked = attrs.evolve(kernel, body=(ir.Check(ir.Const(True, Type.BOOL), 0), *kernel.body))
-    assert dialect.register_options(checked, Target(90)) == options
 
 
 def exchange(kind, width, size):

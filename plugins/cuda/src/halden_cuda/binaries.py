@@ -34,7 +34,7 @@ def inspect(data: bytes, gpu: Target) -> dict[str, Hint]:
     if len(data) > MAX_BYTES:
         raise InvalidExecutableError(f"the binary has {len(data)} bytes; the limit is {MAX_BYTES}")
     if data.startswith(elf.MAGIC):
-        target, hints, _ = _cubin(memoryview(data))
+        target, hints, *_ = _cubin(memoryview(data))
     elif data.startswith(_FATBIN_MAGIC):
         return _fatbin(memoryview(data), gpu)
     elif _PTX_START.match(data):
@@ -51,6 +51,11 @@ def inspect(data: bytes, gpu: Target) -> dict[str, Hint]:
 def registers(image: bytes) -> int | None:
     """The most registers that a function of a cubin uses. PTX has no such figure."""
     return _cubin(memoryview(image)).registers if image.startswith(elf.MAGIC) else None
+
+
+def frame_bytes(image: bytes) -> int:
+    """The largest stack frame of a cubin, which holds the registers that spilled. PTX has none."""
+    return _cubin(memoryview(image)).frame_bytes if image.startswith(elf.MAGIC) else 0
 
 
 def _wrong_architecture(targets: list[Target], gpu: Target) -> InvalidExecutableError:
@@ -112,8 +117,8 @@ _NV_INFO = 0x70000000
 _UNSTORED = {0x70000007, 0x70000009, 0x7000000A, 0x70000015}
 #: Records of a kernel's ".nv.info" section. Only those of the sized format have a payload.
 _SIZED_FORMAT, _MAX_THREADS, _REQUIRED_THREADS, _PARAMETER = 4, 0x05, 0x10, 0x17
-#: A record of the module's own ".nv.info" section, one for each function.
-_REGISTER_COUNT = 0x2F
+#: Records of the module's own ".nv.info" section, one for each function.
+_FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F
 _KERNEL_INFO = ".nv.info."
 
 
@@ -121,6 +126,7 @@ class _Cubin(NamedTuple):
     target: Target
     hints: dict[str, Hint]
     registers: int
+    frame_bytes: int
 
 
 def _cubin(data: memoryview) -> _Cubin:
@@ -130,7 +136,7 @@ def _cubin(data: memoryview) -> _Cubin:
             f"the binary is an ELF file for machine {file.machine}, not a 64-bit cubin ({_EM_CUDA})"
         )
     file.check(_UNSTORED)
-    hints, unread, counts = {}, len(data), [0]
+    hints, unread, counts = {}, len(data), {_REGISTER_COUNT: 0, _FRAME_SIZE: 0}
     for section in file.sections:
         if section.kind in (elf.SHT_REL, elf.SHT_RELA):
             _require(file.sections[section.link].kind == elf.SHT_SYMTAB, "symbols are missing")
@@ -139,9 +145,8 @@ def _cubin(data: memoryview) -> _Cubin:
                 _require(inside, "a relocation is out of range")
         elif section.kind == _NV_INFO:
             records = list(_records(elf.Bytes(file.content(section))))
-            counts += [
-                r.unpack("<4xI", 0, "a count")[0] for k, r in records if k == _REGISTER_COUNT
-            ]
+            for key, record in (each for each in records if each[0] in counts):
+                counts[key] = max(counts[key], record.unpack("<4xI", 0, "a count")[0])
             hint, name = _hint(records), file.name(section)
             unread -= len(name)
             _require(unread >= 0, "the names of kernels overlap")
@@ -149,7 +154,7 @@ def _cubin(data: memoryview) -> _Cubin:
                 hints[name.removeprefix(_KERNEL_INFO)] = hint
     # CUDA 13 moved the architecture from the first byte of the flags to the second.
     architecture = file.flags >> (8 if file.abi_version >= 8 else 0) & 0xFF
-    return _Cubin(Target(architecture), hints, max(counts))
+    return _Cubin(Target(architecture), hints, counts[_REGISTER_COUNT], counts[_FRAME_SIZE])
 
 
 def _records(records: elf.Bytes) -> Iterator[tuple[int, elf.Bytes]]:

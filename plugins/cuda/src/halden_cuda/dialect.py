@@ -20,8 +20,8 @@ _FREE_REGISTERS = 32
 _REGISTER_STEP = 8
 #: Two groups of so many threads fit on a multiprocessor, if each thread has so many registers.
 _PAIRED_THREADS, _PAIRED_REGISTERS = 256, 128
-#: A thread whose local arrays have more words than this would spill under that limit.
-_MOST_PAIRED_WORDS = 80
+#: With a larger stack frame under that limit, spills cost more than the second group gains.
+_MOST_PAIRED_FRAME = 128
 
 # cuda_fp16.h is not in NVRTC's wheel.
 _PRELUDE = """
@@ -88,19 +88,28 @@ def generate_cuda(kernel: ir.Kernel) -> tuple[str, dict[str, Any]]:
     )
 
 
+def compile_kernel(kernel: ir.Kernel, source: str, target: Target) -> bytes:
+    """With the limit on registers that suits it. `source` is from `generate_cuda`."""
+
+    def build(*limit: str) -> bytes:
+        options = [*tiles.options(kernel, target), *limit]
+        return nvrtc.load().compile(source, target, options, kernel.info)
+
+    if not kernel.info.spread:
+        return build(*register_options(kernel, target))
+    if math.prod(kernel.info.group_size or ()) == _PAIRED_THREADS:
+        paired = build(f"-DREGISTERS={_PAIRED_REGISTERS}")
+        if binaries.frame_bytes(paired) <= _MOST_PAIRED_FRAME:
+            return paired
+    return build()
+
+
 def register_options(kernel: ir.Kernel, target: Target) -> list[str]:
     """Holds a kernel to the registers that it would use if it had no checks.
 
     The code that checks and reports hardly ever runs, but its registers are set aside for every
     thread, so fewer threads run at once. Under this limit it is that code which spills.
-
-    A spread kernel has few checks. It is held to what lets two groups take turns, if it can be.
     """
-    if kernel.info.spread:
-        local = sum(each.size * each.type.size for each in kernel.scratch if each.space == "local")
-        threads = math.prod(kernel.info.group_size or ())
-        paired = threads == _PAIRED_THREADS and local <= 4 * _MOST_PAIRED_WORDS
-        return [f"-DREGISTERS={_PAIRED_REGISTERS}"] if paired else []
     if not codegen.walk.contains(kernel.body, ir.Check):
         return []
     source, _ = generate_cuda(attrs.evolve(kernel, body=_without_checks(kernel.body)))

@@ -64,13 +64,11 @@ class CudaDriver(DeviceFactory):
         return CudaDevice(info)
 
     def compile(self, kernel: ir.Kernel, target: str) -> Binary:
-        from halden_cuda import tiles
-        from halden_cuda.dialect import generate_cuda, register_options
+        from halden_cuda.dialect import compile_kernel, generate_cuda
 
         parsed = Target.parse(target)
         source, notes = generate_cuda(kernel)
-        options = tiles.options(kernel, parsed) + register_options(kernel, parsed)
-        return Binary(nvrtc.load().compile(source, parsed, options, kernel.info), notes)
+        return Binary(compile_kernel(kernel, source, parsed), notes)
 
     def source(self, kernel: ir.Kernel, target: str) -> str:
         from halden_cuda.dialect import generate_cuda

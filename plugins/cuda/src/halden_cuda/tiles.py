@@ -91,8 +91,8 @@ def _multiply(
         yield from _mma(product, sums, left, right, thread)
     else:
         raise UnsupportedError(f"CUDA has no {product.unit}")
-    # NVRTC 12.4 to 13.0 never finish if one of several results of an `asm` goes round a loop, and
-    # is then stored in global memory. Each of these has just one result, and costs nothing.
+    # NVRTC 12.4 to 13.0 may never finish if one of several results of an `asm` goes round a loop
+    # and is then stored in global memory. Each of these has just one result, and costs nothing.
     yield from (f'asm volatile("" : "+f"({sums}[{n}]));' for n in range(product.memory.size))
 
 

@@ -12,6 +12,7 @@ import attrs
 
 from halden.compiler import ir, walk
 from halden.compiler.tiles.nests import Nest, Notes, Strided, TileError
+from halden.compiler.tiles.storage import Lives
 
 _CURE = "call .copy() where a copy is meant, and write `v[...] = value` to update an array in place"
 
@@ -32,12 +33,12 @@ def _array(memory: ir.Memory) -> Hashable:
 
 def check(body: ir.Block, notes: Notes) -> None:
     if any(nest.stands_in for nest in notes.nests.values()):
-        _Checker(notes).block(body, _State())
+        _Checker(body, notes).block(body, _State())
 
 
 class _Checker:
-    def __init__(self, notes: Notes) -> None:
-        self._notes = notes
+    def __init__(self, body: ir.Block, notes: Notes) -> None:
+        self._notes, self._lives = notes, Lives(body)
         #: All that holds at any jump in the innermost loop.
         self._jumped = _State()
 
@@ -66,7 +67,16 @@ class _Checker:
         for array, cause in state.stale:
             if array in read:
                 raise self._error(cause, "one of them is written, and the other is read later")
-        links, stale = set(state.links), set(state.stale)
+        now = self._lives.times[id(statement)]
+
+        def matters(array: Hashable) -> bool:
+            """A value that is never touched again would only slow the search."""
+            if isinstance(array, ir.Scratch) and array in self._notes.values:
+                return self._lives.spans[array][1] >= now
+            return True
+
+        links = {link for link in state.links if matters(link[0]) and matters(link[1])}
+        stale = {each for each in state.stale if matters(each[0])}
         if nest and nest.creates:
             links = {link for link in links if nest.creates not in link}
             stale = {each for each in stale if each[0] != nest.creates}

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import attrs
 
 from halden.compiler import ir, walk
 
-#: A shared array, or None for all global memory, since any two arguments may overlap. Then whether
-#: it is written, and whether only by the leader, which sees its own accesses in order.
-_Use: TypeAlias = tuple[ir.Scratch | None, bool, bool]
-_Uses: TypeAlias = frozenset[_Use]
+
+class Use(NamedTuple):
+    #: A shared array, or None for all global memory, since any two arguments may overlap.
+    array: ir.Scratch | None
+    writes: bool = False
+    #: Only the leader makes it, and a thread sees its own accesses in order.
+    by_leader: bool = False
+
+
+_Uses: TypeAlias = frozenset[Use]
 _NONE: _Uses = frozenset()
 
 
@@ -24,33 +30,32 @@ class Step:
 
     @classmethod
     def of(cls, block: Sequence[ir.Statement], by_leader: bool) -> Step:
-        uses: set[_Use] = set()
+        uses: set[Use] = set()
         for statement in walk.statements(block):
             memory = walk.memory(statement)
             if isinstance(memory, ir.Global):
-                uses.add((None, statement.effects.writes, by_leader))
-            elif statement.effects.reports:
-                # The group learns of a failed check at a barrier, before anything more is seen.
-                uses.add((None, not isinstance(statement, ir.Check), by_leader))
+                uses.add(Use(None, statement.effects.writes, by_leader))
+            elif isinstance(statement, ir.HostCall):
+                uses.add(Use(None, True, by_leader))
             elif memory and memory.space == "shared":
-                uses.add((memory, statement.effects.writes, by_leader))
+                uses.add(Use(memory, statement.effects.writes, by_leader))
         return cls(frozenset(uses))
 
 
 def _conflict(earlier: _Uses, later: _Uses) -> bool:
     return any(
-        first == second and (writes or also_writes) and not (leader and also_leader)
-        for first, writes, leader in earlier
-        for second, also_writes, also_leader in later
+        a.array == b.array and (a.writes or b.writes) and not (a.by_leader and b.by_leader)
+        for a in earlier
+        for b in later
     )
 
 
 def place(
-    body: ir.Block, steps: Mapping[ir.Expr, Step], homes: Mapping[ir.Scratch, ir.Scratch]
+    body: ir.Block, steps: Mapping[ir.Expr, Step], pools: Mapping[ir.Scratch, ir.Scratch]
 ) -> ir.Block:
-    """Also removes the marks of the steps. Arrays that have one home count as one."""
+    """Also removes the marks of the steps. Arrays that have one pool count as one."""
     uses = {
-        marker: frozenset((x and homes.get(x, x), writes, once) for x, writes, once in step.uses)
+        marker: frozenset(Use(x and pools.get(x, x), *how) for x, *how in step.uses)
         for marker, step in steps.items()
     }
     return _Placer(uses).block(body, _NONE)[0]
@@ -63,6 +68,8 @@ class _Placer:
         self._uses = uses
         #: What is pending at any jump in the innermost loop.
         self._jumped = _NONE
+        #: What was last found pending at the top of each loop, by the `id` of its body.
+        self._at_top: dict[int, _Uses] = {}
 
     def block(self, block: ir.Block, pending: _Uses) -> tuple[ir.Block, _Uses]:
         out: list[ir.Statement] = []
@@ -97,9 +104,10 @@ class _Placer:
 
     def _loop(self, body: ir.Block, pending: _Uses) -> tuple[ir.Block, _Uses]:
         outer, self._jumped = self._jumped, _NONE
+        pending |= self._at_top.get(id(body), _NONE)
         while True:
             placed, end = self.block(body, pending)
             if end | self._jumped <= pending:
-                self._jumped = outer
+                self._jumped, self._at_top[id(body)] = outer, pending
                 return placed, pending
             pending |= end | self._jumped

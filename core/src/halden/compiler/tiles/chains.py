@@ -18,8 +18,8 @@ from halden.compiler.tiles.nests import Nest, Notes
 Axes: TypeAlias = tuple[tuple[int, int], ...]
 #: A sum of multiples of counters. The constant is under None, and an unknown factor is None.
 _Sum: TypeAlias = dict[ir.Var | None, int | None]
-#: What an extent that is known only at run time counts as, when work is shared out.
-_TYPICAL_EXTENT = 1024
+#: The rounds that a nest is taken to have, if an extent is known only at run time.
+_TYPICAL_ROUNDS = 1024
 
 
 @attrs.frozen
@@ -59,7 +59,7 @@ class Chain:
             for s in statements
             if isinstance(s, ir.Assign) and writes[s.target] == 1
         }
-        self._sums = Sums(self.counters, definitions)
+        self._affine = Affine(self.counters, definitions)
         self.accesses = [self.access(s) for s in statements if isinstance(s, ir.Load | ir.Store)]
 
     @property
@@ -67,7 +67,7 @@ class Chain:
         return math.prod(nominal(self.extents))
 
     def access(self, statement: ir.Load | ir.Store) -> Access:
-        terms, memory = self._sums.of(statement.offset), statement.memory
+        terms, memory = self._affine.of(statement.offset), statement.memory
         pairs = zip(self.counters, self.extents, strict=True)
         steps = tuple(0 if extent == 1 else terms.get(counter, 0) for counter, extent in pairs)
         start, writes = terms.get(None, 0), isinstance(statement, ir.Store)
@@ -79,7 +79,7 @@ class Chain:
         return Access(memory, writes, start, steps, axes, tuple(moving))
 
 
-class Sums:
+class Affine:
     """Sees int64 expressions as sums of multiples of the `counters`, through `definitions`."""
 
     def __init__(
@@ -109,7 +109,10 @@ class Sums:
 
 
 def nominal(extents: Sequence[int | None]) -> list[int]:
-    return [_TYPICAL_EXTENT if extent is None else extent for extent in extents]
+    """The extents to go by when work is shared out."""
+    known = math.prod(extent for extent in extents if extent)
+    share = (_TYPICAL_ROUNDS // known).bit_length() // max(list(extents).count(None), 1)
+    return [1 << max(share - 1, 0) if extent is None else extent for extent in extents]
 
 
 def _descend(loop: ir.For, rank: int) -> list[ir.For]:

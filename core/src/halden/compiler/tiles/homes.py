@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -49,10 +49,16 @@ class _Shared:
 
 
 class Homes:
-    def __init__(self, w: Writer, notes: Notes, pads: bool) -> None:
+    def __init__(
+        self,
+        w: Writer,
+        notes: Notes,
+        nests: dict[ir.Var, Chain],
+        chosen: dict[ir.Var, Layout],
+        pads: bool,
+    ) -> None:
         self._w, self._notes, self._pads = w, notes, pads
-        self.chains: dict[ir.Var, Chain] = {}
-        self.layouts: dict[ir.Var, Layout] = {}
+        self.chains, self.layouts = nests, chosen
         self.distributed: dict[ir.Memory, tuple[ir.Scratch, Placement]] = {}
         #: For each array that is made here, the one whose elements it holds.
         self.stand_ins: dict[ir.Scratch, ir.Scratch] = {}
@@ -61,12 +67,9 @@ class Homes:
         self._axes: dict[ir.Memory, chains.Axes] = {}
 
     def settle(
-        self,
-        body: ir.Block,
-        pinned: Mapping[ir.Scratch, Placement],
-        may_race: Callable[[ir.Memory], bool],
+        self, body: ir.Block, pinned: Mapping[ir.Scratch, Placement], may_race: bool
     ) -> ir.Block:
-        """Decides from the `chains` and `layouts`, and adds the nests that fill the mirrors."""
+        """Decides, and adds the nests that fill the mirrors."""
         everyone = Placement((), ())
         writes: defaultdict[ir.Memory, set[Placement | None]] = defaultdict(set)
         for memory, place in pinned.items():
@@ -75,16 +78,16 @@ class Homes:
             layout = self.layouts[counter]
             # Replicas must stay alike, even if they read what another work item is writing.
             has_replicas = layouts.mask(layout) != self._w.group.threads - 1
-            unsafe = has_replicas and any(
-                may_race(x.memory) for x in chain.accesses if not x.writes
-            )
+            loads = (each.memory for each in chain.accesses if not each.writes)
+            unsafe = may_race and has_replicas and any(isinstance(x, ir.Global) for x in loads)
             for access in chain.accesses:
                 if len(access.axes or ()) > len(self._axes.get(access.memory, ())):
                     self._axes[access.memory] = access.axes or ()
                 if access.writes:
                     spread = layouts.mask(layout[: chain.kept])
                     found = layouts.placement(access, layout) if spread else everyone
-                    writes[access.memory].add(None if unsafe else found)
+                    by_all_replicas = found and layouts.mask(found.splits) == spread
+                    writes[access.memory].add(found if by_all_replicas and not unsafe else None)
         for unit in chains.units(body, self._notes):
             if isinstance(unit, ir.Store):
                 writes[unit.memory].add(everyone)

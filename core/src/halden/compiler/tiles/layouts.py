@@ -8,6 +8,7 @@ Any choice gives the right result. A good one lets a nest find its operands in i
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -16,6 +17,8 @@ import attrs
 from halden.compiler import ir
 from halden.compiler.tiles.chains import Access, Axes, Chain, nominal
 
+#: A GPU's thread keeps up to so many elements of a value in registers, by unrolling its loops.
+MOST_SLOTS = 128
 #: Every thread runs all of a nest of up to so many rounds, unless its operands are spread.
 _REPLICATED = 16
 #: The fewest adjacent elements that are worth a trip through shared memory to access together.
@@ -137,22 +140,32 @@ def choose(
     """Placements spread from the `pinned` values, and then from the largest nests, to the rest."""
     placed: dict[ir.Memory, Placement] = dict(pinned.items())
     layouts: dict[ir.Var, Layout] = {}
+    #: For each nest without a layout: the size of its largest placed value, and its own.
+    pending = {counter: (0, chain.size) for counter, chain in chains.items()}
+    users: defaultdict[ir.Memory, list[tuple[ir.Var, int]]] = defaultdict(list)
+    for counter, chain in chains.items():
+        for access in chain.accesses:
+            users[access.memory] += [(counter, _size(access))] if access.axes else []
 
-    def pull(counter: ir.Var) -> tuple[int, int]:
-        known = [each for each in chains[counter].accesses if each.memory in placed and each.axes]
-        return max(map(_size, known), default=0), chains[counter].size
+    def attract(memory: ir.Memory) -> None:
+        for user, size in users.pop(memory, ()):
+            if user in pending:
+                pending[user] = max(pending[user], (size, chains[user].size))
 
-    while pending := [counter for counter in chains if counter not in layouts]:
-        if max(pull(counter := max(pending, key=pull))) <= _REPLICATED and not pull(counter)[0]:
-            return layouts | {
-                c: tuple(Split.cyclic(n, ()) for n in chains[c].extents) for c in pending
-            }
-        chain = chains[counter]
+    for memory in pinned:
+        attract(memory)
+    while pending:
+        counter = max(pending, key=pending.__getitem__)
+        chain, (pull, size) = chains[counter], pending.pop(counter)
+        if not pull and size <= _REPLICATED:
+            layouts[counter] = tuple(Split.cyclic(extent, ()) for extent in chain.extents)
+            continue
         layout = layouts[counter] = _layout(chain, placed, pinned, group, spare_shared)
         for access in chain.accesses:
             found = placement(access, layout)
             if found and mask(found.splits) and (access.writes or _size(access) > _REPLICATED):
                 placed.setdefault(access.memory, found)
+                attract(access.memory)
     return layouts
 
 

@@ -78,7 +78,7 @@ class Format:
 
 
 @attrs.frozen
-class Panel:
+class Slice:
     """The part of an operand that one chunk takes: from `depth` on, in the copy at `start`."""
 
     format: Format
@@ -106,7 +106,7 @@ class Panel:
         return ir.Matrix(self.memory, self._offset(outer, ZERO), self.format.stride, transposed)
 
 
-class Stream:
+class Loader:
     """Copies chunks of a window into the stages of one array.
 
     If its lines are aligned, they come 16 bytes at a time, by asynchronous copies or else by way

@@ -19,11 +19,12 @@ import attrs
 from halden.compiler import fold, ir, walk
 from halden.compiler.signature import Type
 from halden.compiler.tiles import blocking, chains
-from halden.compiler.tiles.barriers import Step
+from halden.compiler.tiles.barriers import Step, Use
 from halden.compiler.tiles.blocking import ByThreads, ByUnits
+from halden.compiler.tiles.layouts import MOST_SLOTS
 from halden.compiler.tiles.nests import Notes, Window
-from halden.compiler.tiles.operands import VECTOR_BYTES, Format, Panel, Stream
-from halden.compiler.tiles.products import Factor, Found, offset_of
+from halden.compiler.tiles.operands import VECTOR_BYTES, Format, Loader, Slice
+from halden.compiler.tiles.products import Factor, Multiplication, offset_of
 from halden.compiler.tiles.writer import ALL, ZERO, Writer, every, quotient, times, total
 from halden.records import TileSupport
 
@@ -31,21 +32,19 @@ from halden.records import TileSupport
 _GPU_CHUNK, _VECTOR_CHUNK = 128, 1024
 _ASYNC_STAGES = 3
 _CACHE_LINE = 64
-_CHUNK_FIRST = True
 
 
-def _method(w: Writer, found: Found, support: TileSupport, keep_rows: bool) -> ByThreads | ByUnits:
-    product = found.product
-    names = {factor.view.dtype.name for factor in found.factors}
-    for unit in support.matrix_units if product.sums.type is Type.F32 else ():
-        if names == {unit.dtype} and (
-            method := ByUnits.of(unit, product.shape, w.group, keep_rows)
-        ):
+def _method(
+    w: Writer, found: Multiplication, support: TileSupport, keep_rows: bool
+) -> ByThreads | ByUnits:
+    shape = found.product.shape
+    for unit in found.units(support):
+        if method := ByUnits.of(unit, shape, w.group, keep_rows):
             return method
-    return ByThreads.of(product.shape, _along_k(w, found), w.group, keep_rows)
+    return ByThreads.of(shape, _along_k(w, found), w.group, keep_rows)
 
 
-def _along_k(w: Writer, found: Found) -> list[bool]:
+def _along_k(w: Writer, found: Multiplication) -> list[bool]:
     """Lines run as the source's elements do, but a CPU's lanes need adjacent columns."""
     views = [x.window.source if x.window else x.view for x in found.factors]
     one = fold.index(1)
@@ -55,7 +54,7 @@ def _along_k(w: Writer, found: Found) -> list[bool]:
 
 class Pipeline:
     def __init__(
-        self, w: Writer, found: Found, support: TileSupport, budget: int, keep_rows: bool
+        self, w: Writer, found: Multiplication, support: TileSupport, budget: int, keep_rows: bool
     ) -> None:
         """The stages take about `budget` bytes, or as few as they can."""
         self._w, self._found, self.sums = w, found, found.product.sums
@@ -67,18 +66,27 @@ class Pipeline:
         self._rounds = found.rounds if self._stages > 1 else None
         #: The counter of the loop across whose rounds it fetches ahead.
         self.loop = self._rounds and self._rounds.counter
-        self._streams: list[Stream] = []
-        self._panels: list[Panel] = []
+        self._loaders: list[Loader] = []
+        self._slices: list[Slice] = []
         for factor, form in zip(found.factors, self._formats(self._chunk), strict=True):
             if factor.window:
-                for_units = self._method.unit is not None
-                stream = Stream(w, form, factor.window, self._stages, for_units, self._is_async)
-                self._streams.append(stream)
-            memory = stream.memory if factor.window else w.array("operand", form.type, form.size)
-            self._panels.append(Panel(form, memory))
+                loader = Loader(
+                    w, form, factor.window, self._stages, self.uses_units, self._is_async
+                )
+                self._loaders.append(loader)
+            memory = loader.memory if factor.window else w.array("operand", form.type, form.size)
+            self._slices.append(Slice(form, memory))
         #: The first round's windows, and while the aligned version is written, the current stage.
-        self._windows = [stream.window for stream in self._streams]
+        self._windows = [loader.window for loader in self._loaders]
         self._stage: ir.Var | None = None
+
+    @property
+    def arrays(self) -> list[ir.Scratch]:
+        return [each.memory for each in self._slices]
+
+    @property
+    def uses_units(self) -> bool:
+        return self._method.unit is not None
 
     def _formats(self, chunk: int) -> list[Format]:
         found, unit = self._found, self._method.unit
@@ -111,9 +119,9 @@ class Pipeline:
             pairs = zip(self._formats(chunk), found.factors, strict=True)
             return sum(form.size * form.type.size for form, factor in pairs if factor.window)
 
-        # Without asynchronous copies, a second stage gains less than a deep chunk does.
+        # Without asynchronous copies, matrix units gain less from a stage than from a deep chunk.
         choices = [(chunk, n) for n in range(deepest, 0, -1) for chunk in chunks]
-        if not self._is_async and _CHUNK_FIRST:
+        if unit and not self._is_async:
             choices.sort(key=lambda choice: -choice[0])
         for chunk, most_stages in choices:
             stages = most_stages if found.rounds else min(most_stages, -(-k // chunk))
@@ -124,22 +132,22 @@ class Pipeline:
     def needs(self, notes: Notes) -> list[chains.Need]:
         """The copies of the resident operands."""
         needs: list[chains.Need] = []
-        for factor, panel in zip(self._found.factors, self._panels, strict=True):
+        for factor, part in zip(self._found.factors, self._slices, strict=True):
             if not factor.window:
                 # A view whose place is computed is copied just before the product, which writes.
                 is_fixed = all(isinstance(each, ir.Const) for each in factor.view.exprs)
                 source = factor.view.memory if is_fixed else self.sums
-                needs.append((source, panel, functools.partial(self._copy, notes, factor, panel)))
+                needs.append((source, part, functools.partial(self._copy, notes, factor, part)))
         return needs
 
-    def _copy(self, notes: Notes, factor: Factor, panel: Panel) -> ir.For:
-        view, form = factor.view, panel.format
+    def _copy(self, notes: Notes, factor: Factor, part: Slice) -> ir.For:
+        view, form = factor.view, part.format
 
         def body(counters: Sequence[ir.Var]) -> ir.Block:
             stored = self._w.names.fresh(view.memory.type, "element")
-            element = form.converted(stored, view, self._method.unit is not None)
+            element = form.converted(stored, view, self.uses_units)
             load = ir.Load(stored, view.memory, offset_of(view, form.turned(*counters)))
-            return load, ir.Store(panel.memory, form.offset(*counters), element)
+            return load, ir.Store(part.memory, form.offset(*counters), element)
 
         shape = form.turned(*(int(x.value) for x in view.shape if isinstance(x, ir.Const)))
         return chains.new_nest(notes, self._w.names, shape, self._found.position, body)
@@ -147,17 +155,17 @@ class Pipeline:
     def is_aligned(self) -> ir.Expr:
         """It is tested before the `loop`, if there is one."""
         w, rounds = self._w, self._rounds
-        if not self._streams or w.group.is_vector:
+        if not self._loaders or w.group.is_vector:
             return fold.FALSE
         if rounds:
             known: dict[ir.Expr, ir.Expr] = {rounds.counter: ZERO}
             known |= {x: w.names.fresh(x.type, x.name) for x in walk.assigned(rounds.prediction)}
             w.emit(*walk.substitute(rounds.prediction, known))
-            self._windows = [_substituted(stream.window, known) for stream in self._streams]
+            self._windows = [_substituted(loader.window, known) for loader in self._loaders]
         tests = []
-        for n, (stream, window) in enumerate(zip(self._streams, self._windows, strict=True)):
+        for n, (loader, window) in enumerate(zip(self._loaders, self._windows, strict=True)):
             steps = [(0, self._chunk)] * (self._chunks > 1) + ([rounds.steps[n]] if rounds else [])
-            tests.append(stream.is_aligned(window, steps))
+            tests.append(loader.is_aligned(window, steps))
         return w.let(every(*tests), "aligned")
 
     @contextlib.contextmanager
@@ -167,14 +175,16 @@ class Pipeline:
         self._stage = w.mutable(fold.const(0, Type.U32), "stage")
         yield
         self._stage = None
-        w.emit(*[ir.AwaitCopies(0)] * self._is_async, ir.Barrier())
-        w.mark(Step(frozenset(), tuple(stream.memory for stream in self._streams)))
+        self._await(0)
+        w.emit(ir.Barrier())
+        w.mark(Step(frozenset(), tuple(loader.memory for loader in self._loaders)))
 
     def run(self, sums: ir.Scratch) -> None:
         """Adds to, or writes, the thread's array of sums."""
         w = self._w
         if not self._found.product.accumulates:
-            with w.loop(sums.size, 1 if w.group.is_vector else ALL) as slot:
+            in_registers = sums.size <= MOST_SLOTS and not w.group.is_vector
+            with w.loop(sums.size, ALL if in_registers or self.uses_units else 1) as slot:
                 w.emit(ir.Store(sums, slot, fold.const(0, sums.type)))
         if self._stage:
             self._ahead(sums, self._stage)
@@ -191,84 +201,91 @@ class Pipeline:
     def _plainly(self, sums: ir.Scratch) -> None:
         w = self._w
         with w.loop(self._chunks) as chunk:
-            if self._streams:
+            if self._loaders:
                 with w.step():
-                    for stream in self._streams:
-                        stream.copy(_moved(stream.window, ZERO, times(chunk, self._chunk)))
-            self._multiply(sums, ZERO, chunk, self._panels)
+                    for loader in self._loaders:
+                        loader.copy(_moved(loader.window, ZERO, times(chunk, self._chunk)))
+            self._multiply(sums, ZERO, chunk, self._slices)
+
+    def _await(self, pending: int) -> None:
+        if self._is_async:
+            self._w.emit(ir.AwaitCopies(pending))
 
     def _ahead(self, sums: ir.Scratch, stage: ir.Var) -> None:
         w, rounds, ahead = self._w, self._rounds, self._stages - 1
-        with w.when(fold.compare("eq", rounds.counter, 0) if rounds else fold.TRUE):
-            w.emit(*[ir.Barrier()] * bool(ahead))
-            with w.loop(ahead) as number:
-                with self._fetching(number, number):
-                    pass
-                with w.when(fold.compare("lt", number, ahead - 1)):
-                    w.emit(*[ir.AwaitCopies(ahead)] * self._is_async)  # It only closes the batch.
-        resident = [
-            x for x, y in zip(self._panels, self._found.factors, strict=True) if not y.window
-        ]
-        with w.loop(self._chunks) as chunk:
-            if not ahead:
+        pairs = zip(self._slices, self._found.factors, strict=True)
+        resident = [part for part, factor in pairs if not factor.window]
+        if not ahead:
+            with w.loop(self._chunks) as chunk:
                 w.emit(ir.Barrier())
-                with self._fetching(chunk, ZERO):
-                    pass
-            w.emit(*[ir.AwaitCopies(max(ahead - 1, 0))] * self._is_async, ir.Barrier())
-            if not ahead:
+                self._put_away(self._fetch(chunk, ZERO), ZERO)
+                self._await(0)
+                w.emit(ir.Barrier())
                 self._multiply(sums, ZERO, chunk, resident)
-                return
-            now = w.copy(stage, "stage")
-            last = fold.select(
-                fold.compare("eq", now, 0), fold.const(ahead, now.type), fold.binary("sub", now, 1)
+            return
+        with w.when(fold.compare("eq", rounds.counter, 0) if rounds else fold.TRUE):
+            w.emit(ir.Barrier())
+            with w.loop(ahead) as number:
+                self._put_away(self._fetch(number, number), number)
+                with w.when(fold.compare("lt", number, ahead - 1)):
+                    self._await(ahead)  # This only closes the batch.
+        with w.loop(self._chunks) as chunk:
+            self._await(ahead - 1)
+            w.emit(ir.Barrier())
+            # The stage before the current one is free, now that all threads are past the barrier.
+            now, first, last = (
+                w.copy(stage, "stage"),
+                *(fold.const(n, stage.type) for n in (0, ahead)),
             )
-            with self._fetching(total(chunk, ahead), w.let(fold.cast(last, Type.I64))):
-                self._multiply(sums, fold.cast(now, Type.I64), chunk, resident)
-            wraps = fold.compare("eq", now, ahead)
-            w.emit(
-                ir.Assign(
-                    stage, fold.select(wraps, fold.const(0, now.type), fold.binary("add", now, 1))
-                )
-            )
+            before = fold.select(fold.compare("eq", now, first), last, fold.binary("sub", now, 1))
+            after = fold.select(fold.compare("eq", now, last), first, fold.binary("add", now, 1))
+            free = w.let(fold.cast(before, Type.I64))
+            exists = self._fetch(total(chunk, ahead), free)
+            self._multiply(sums, fold.cast(now, Type.I64), chunk, resident)
+            self._put_away(exists, free)
+            w.emit(ir.Assign(stage, after))
 
     def _multiply(
-        self, sums: ir.Scratch, stage: ir.Expr, chunk: ir.Expr, unguarded: Sequence[Panel]
+        self, sums: ir.Scratch, stage: ir.Expr, chunk: ir.Expr, unguarded: Sequence[Slice]
     ) -> None:
         """The pipeline has no barrier of its own between the `unguarded` and their writes."""
         w, k, depth = self._w, self._found.product.shape[2], total(self._chunk)
         first = w.let(times(chunk, self._chunk))
         if k % self._chunk:
             depth = w.let(fold.binary("min", depth, fold.binary("sub", total(k), first)))
-        panels = [
-            attrs.evolve(panel, start=w.let(times(stage, panel.format.size)))
+        slices = [
+            attrs.evolve(part, start=w.let(times(stage, part.format.size)))
             if factor.window
-            else attrs.evolve(panel, depth=first)
-            for factor, panel in zip(self._found.factors, self._panels, strict=True)
+            else attrs.evolve(part, depth=first)
+            for factor, part in zip(self._found.factors, self._slices, strict=True)
         ]
         with w.aside() as block:
-            self._method.multiply(w, sums, panels, depth, math.gcd(k, self._chunk))
-        w.mark(Step(frozenset((each.memory, False, False) for each in unguarded)), block)
+            self._method.multiply(w, sums, slices, depth, math.gcd(k, self._chunk))
+        w.mark(Step(frozenset(Use(each.memory) for each in unguarded)), block)
 
-    @contextlib.contextmanager
-    def _fetching(self, number: ir.Expr, stage: ir.Expr) -> Iterator[None]:
-        """Meanwhile fetches the chunk of that number, counted from the first of this round."""
+    def _fetch(self, number: ir.Expr, stage: ir.Expr) -> ir.Expr:
+        """Starts on a chunk, counted from the first of this round. Gives whether there is one."""
         w, rounds, chunks = self._w, self._rounds, total(self._chunks)
         exists, later = fold.compare("lt", number, chunks), total()
+        if self._stages == 1:
+            exists = fold.TRUE
         if rounds:
             later = w.let(total(rounds.counter, quotient(number, self._chunks)), "round")
             exists = fold.compare("lt", later, rounds.count)
             number = fold.binary("rem", number, chunks)
         exists = w.let(exists)
         with w.when(exists):
-            for n, (stream, window) in enumerate(zip(self._streams, self._windows, strict=True)):
+            for n, (loader, window) in enumerate(zip(self._loaders, self._windows, strict=True)):
                 outer, depth = (
                     times(later, step) for step in (rounds.steps[n] if rounds else (0, 0))
                 )
-                stream.fetch(_moved(window, outer, total(depth, times(number, self._chunk))), stage)
-        yield
-        with w.when(exists):
-            for stream in self._streams:
-                stream.put_away(stage)
+                loader.fetch(_moved(window, outer, total(depth, times(number, self._chunk))), stage)
+        return exists
+
+    def _put_away(self, exists: ir.Expr, stage: ir.Expr) -> None:
+        with self._w.when(exists):
+            for loader in self._loaders:
+                loader.put_away(stage)
 
 
 def _moved(window: Window, *steps: ir.Expr) -> Window:

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
 
 from halden.compiler import fold, ir, walk
 from halden.compiler.passes import control
+from halden.compiler.signature import Type
 from halden.compiler.tiles import chains
 from halden.compiler.tiles.chains import Chain
 from halden.compiler.tiles.nests import Nest, Notes, Product, Strided, Window
 from halden.compiler.tiles.writer import ZERO, times, total
+from halden.records import MatrixUnit, TileSupport
 
 #: A product with fewer sums, or fewer terms in all, is an ordinary reduction.
 _LEAST_SUMS, _LEAST_TERMS = 32, 1024
@@ -52,11 +54,17 @@ class Rounds:
 
 
 @attrs.frozen
-class Found:
+class Multiplication:
     product: Product
     position: object
     factors: tuple[Factor, Factor]
     rounds: Rounds | None
+
+    def units(self, support: TileSupport) -> list[MatrixUnit]:
+        """Those that take its types."""
+        names = {factor.view.dtype.name for factor in self.factors}
+        offered = support.matrix_units if self.product.sums.type is Type.F32 else ()
+        return [unit for unit in offered if names == {unit.dtype}]
 
 
 def is_large(nest: Nest | None) -> bool:
@@ -66,7 +74,7 @@ def is_large(nest: Nest | None) -> bool:
 
 def find(
     body: ir.Block, notes: Notes, names: walk.Names, reload: bool
-) -> tuple[ir.Block, dict[ir.Var, Found]]:
+) -> tuple[ir.Block, dict[ir.Var, Multiplication]]:
     """Each product becomes a loop that only stands for it, and is found by its counter.
 
     To `reload` is to read a block again in each round of a loop, in place of keeping it.
@@ -110,7 +118,8 @@ def _writes_global(statement: ir.Statement) -> bool:
 class _Finder:
     def __init__(self, body: ir.Block, notes: Notes, names: walk.Names, reload: bool) -> None:
         self._notes, self._names, self._reload = notes, names, reload
-        self.found: dict[ir.Var, Found] = {}
+        self.found: dict[ir.Var, Multiplication] = {}
+        self._assignments = Counter(map(walk.target, walk.statements(body)))
         self._readers: Counter[ir.Memory | None] = Counter()
         self._writers: Counter[ir.Memory | None] = Counter()
         #: For each value, the axes of its writes. None stands for a write of only a part.
@@ -204,8 +213,8 @@ class _Finder:
             elif isinstance(statement, ir.For) and nest and nest.product and is_large(nest):
                 views = nest.product.left, _turned(nest.product.right)
                 left, right = (Factor(view, _window(view, known)) for view in views)
-                rounds = _rounds(loop, [x.window for x in (left, right) if x.window])
-                self.found[statement.counter] = Found(
+                rounds = self._rounds(loop, [x.window for x in (left, right) if x.window])
+                self.found[statement.counter] = Multiplication(
                     nest.product, nest.position, (left, right), rounds
                 )
             elif not nest:
@@ -214,6 +223,16 @@ class _Finder:
                     self.windows(
                         inner, inherited, statement if isinstance(statement, ir.For) else None
                     )
+
+    def _rounds(self, loop: ir.For | None, windows: Sequence[Window]) -> Rounds | None:
+        if not loop or not windows or _writes_global(loop):
+            return None
+        # A loop that fetches ahead is written twice, so only the innermost may.
+        loops = (s for s in walk.statements(loop.body) if isinstance(s, ir.For))
+        nests = (self._notes.nest_of(s) for each in loops for s in each.body)
+        if control.escapes(loop.body, ir.Continue) or any(map(is_large, nests)):
+            return None
+        return _predicted(loop, windows, self._assignments)
 
 
 def _window(view: Strided, known: _Known) -> Window | None:
@@ -232,24 +251,23 @@ def _window(view: Strided, known: _Known) -> Window | None:
     return None
 
 
-def _rounds(loop: ir.For | None, windows: Sequence[Window]) -> Rounds | None:
+def _predicted(
+    loop: ir.For, windows: Sequence[Window], assignments: Mapping[ir.Var | None, int]
+) -> Rounds | None:
     """The sources must stay the same, since a check of a later one comes only in its own round."""
-    if not loop or not windows or _writes_global(loop) or control.escapes(loop.body, ir.Continue):
-        return None
-    writes = Counter(map(walk.target, walk.statements(loop.body)))
+    writes = set(walk.assigned(loop.body))
     simple: dict[ir.Expr, ir.Assign] = {
-        s.target: s for s in loop.body if isinstance(s, ir.Assign) and writes[s.target] == 1
+        s.target: s for s in loop.body if isinstance(s, ir.Assign) and assignments[s.target] == 1
     }
-
     needed = walk.leaves(*(expr for each in windows for expr in each.exprs))
     for statement in reversed(simple.values()):
         needed |= walk.leaves(statement.value) if statement.target in needed else set()
     if any(each in writes and each not in simple for each in needed):
         return None
-    sums = chains.Sums([loop.counter], {x: s.value for x, s in simple.items()})
+    affine = chains.Affine([loop.counter], {x: s.value for x, s in simple.items()})
 
     def step(expr: ir.Expr) -> int:
-        found = sums.of(expr).get(loop.counter, 0)
+        found = affine.of(expr).get(loop.counter, 0)
         return -1 if found is None else found
 
     steps = tuple(tuple(map(step, each.starts)) for each in windows)

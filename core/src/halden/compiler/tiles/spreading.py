@@ -6,21 +6,21 @@ only the first of them, the *leader*, does what may happen only once.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 
 from halden.compiler import fold, ir, walk
-from halden.compiler.tiles import exchange, layouts
+from halden.compiler.signature import Type
+from halden.compiler.tiles import exchange, layouts, unrolling
 from halden.compiler.tiles.chains import Chain
 from halden.compiler.tiles.homes import Homes
-from halden.compiler.tiles.layouts import Layout
+from halden.compiler.tiles.layouts import MOST_SLOTS, Layout
 from halden.compiler.tiles.nests import Notes
 from halden.compiler.tiles.pipeline import Pipeline
-from halden.compiler.tiles.writer import ALL, SOME, ZERO, Position, Writer, every
+from halden.compiler.tiles.writer import ALL, SOME, ZERO, Position, Writer, every, times, total
 
-#: A GPU's thread keeps up to so many elements of a value in registers, by unrolling its loops.
-MOST_SLOTS = 128
 _MOST_VECTOR_SLOTS = 16
 _MOST_STATEMENTS = 8000
 
@@ -32,10 +32,12 @@ class Spreader:
         notes: Notes,
         homes: Homes,
         products: Mapping[ir.Var, Pipeline],
-        may_race: Callable[[ir.Memory], bool],
+        may_race: bool,
     ) -> None:
         self._w, self._notes, self._homes = w, notes, homes
         self._products, self._may_race = products, may_race
+        #: The sums that matrix units add to, whose offsets must all be constants.
+        self._of_units = {each.sums for each in products.values() if each.uses_units}
         self._read: set[ir.Var | ir.Id] = set()
 
     def body(self, body: ir.Block) -> ir.Block:
@@ -54,11 +56,13 @@ class Spreader:
             product.run(homes.distributed[product.sums][0])
         elif isinstance(s, ir.For) and s.counter in homes.chains:
             self._nest(homes.chains[s.counter], homes.layouts[s.counter])
+            if walk.contains([s], ir.Check):
+                w.emit(ir.Barrier())  # There the group learns of a failure, before it goes on.
         elif isinstance(s, ir.For):
             self._loop(s)
         elif isinstance(s, ir.Atomic | ir.HostCall | ir.Print):
             self._once(s)
-        elif isinstance(s, ir.Load) and self._may_race(s.memory):
+        elif isinstance(s, ir.Load) and isinstance(s.memory, ir.Global) and self._may_race:
             self._once(s)  # If the threads saw different values, they might part ways.
         elif isinstance(s, ir.Load | ir.Store):
             with w.step(by_leader=isinstance(s, ir.Store) and homes.is_shared(s.memory)):
@@ -94,11 +98,21 @@ class Spreader:
         with w.step():
             w.emit(ir.Load(target, cell, ZERO))
 
+    def _finish(self, chain: Chain, layout: Layout, rounds: ir.Block) -> ir.Block:
+        """Improves the global stores among the written-out rounds of a nest."""
+        outside = [each for each in chain.accesses if isinstance(each.memory, ir.Global)]
+        last = layout[-1]
+        in_pairs = last.slots[-1] == (1, 2) and bool(last.bits) and last.span == last.extent
+        if in_pairs and len(outside) == 1 and outside[0].steps[-1] == 1:
+            return _with_paired_stores(self._w, rounds)
+        return tuple(unrolling.stores_last(rounds)) if len(outside) > 1 else rounds
+
     def _nest(self, chain: Chain, layout: Layout) -> None:
         w, kept, reduction = self._w, chain.kept, chain.nest.reduction
         slots = math.prod(split.count for split in layout)
         unrolled = slots <= (_MOST_VECTOR_SLOTS if w.group.is_vector else MOST_SLOTS)
         unrolled &= slots * sum(1 for _ in walk.statements(chain.body)) <= _MOST_STATEMENTS
+        unrolled |= any(each.memory in self._of_units for each in chain.accesses)
         copies = ALL if unrolled else 1 if w.group.is_vector else SOME
         # Copies of the outer loops would each hold all the inner ones.
         outer_copies = copies if unrolled else 1
@@ -112,7 +126,7 @@ class Spreader:
         if reduction is None:
             with (
                 w.step(),
-                w.versions(self._notes.shortcuts),
+                w.versions(self._notes.shortcuts, functools.partial(self._finish, chain, layout)),
                 w.when(owner),
                 w.positions(layout, copies, chain.counts) as place,
                 w.when(place.valid),
@@ -139,3 +153,28 @@ class Spreader:
             exchange.through_memory(w, reduction, reduced & ~shuffled, shuffled)
             with piece(), w.when(every(place.valid, owner)):
                 part(chain.after, place)
+
+
+def _with_paired_stores(w: Writer, rounds: ir.Block) -> ir.Block:
+    """Each two stores are to adjacent elements, and become one access if all pairs are aligned.
+
+    That takes an eighth off a float16 product on an H100. Runs of four cost a float32 product a
+    fourteenth, since they constrain the registers of its sums.
+    """
+    stores = [s for s in rounds if isinstance(s, ir.Store) and isinstance(s.memory, ir.Global)]
+    if not stores or walk.contains(rounds, ir.For, ir.If):
+        return rounds
+    with w.aside() as block:
+        w.emit(*unrolling.stores_last(rounds)[: -len(stores)])
+        wide: list[ir.Statement] = []
+        odd: ir.Expr = fold.const(0, Type.U64)
+        for first, second in zip(stores[::2], stores[1::2], strict=True):
+            assert isinstance(first.memory, ir.Global)
+            size = first.memory.type.size
+            distance = fold.cast(times(first.offset, size), Type.U64)
+            address = w.copy(total(first.memory.address, distance), "address")
+            pair = ir.Global(address, first.memory.type, alignment=2 * size)
+            wide += ir.Store(pair, ZERO, first.value), ir.Store(pair, total(1), second.value)
+            odd = w.let(fold.binary("or", odd, fold.binary("and", address, 2 * size - 1)))
+        w.emit(ir.If(fold.compare("eq", odd, 0), tuple(wide), tuple(stores)))
+    return tuple(block)

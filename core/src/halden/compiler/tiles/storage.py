@@ -4,10 +4,35 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TypeAlias
 
 import attrs
 
 from halden.compiler import fold, ir, walk
+
+_Touched: TypeAlias = Callable[[ir.Statement], Iterable[ir.Scratch]]
+#: A thread's local arrays, on a device that runs few threads at once.
+AMPLE_LOCAL_BYTES = 2 << 20
+
+
+class TooLarge(Exception):  # noqa: N818
+    """The message says what the values need, and the limit."""
+
+
+def nbytes(array: ir.Scratch, multiple: int = 1) -> int:
+    return -(-array.size * array.type.size // multiple) * multiple
+
+
+def require_local(needed: int, limit: int) -> None:
+    if needed > limit:
+        raise TooLarge(f"need {needed:,} bytes for each thread, and the limit is {limit:,}")
+
+
+def arrays(body: ir.Block, local_limit: int) -> tuple[ir.Scratch, ...]:
+    """All that a finished body uses."""
+    found = tuple(dict.fromkeys(array for s in walk.statements(body) for array in arrays_of(s)))
+    require_local(sum(nbytes(each) for each in found if each.space == "local"), local_limit)
+    return found
 
 
 def arrays_of(statement: ir.Statement) -> list[ir.Scratch]:
@@ -58,34 +83,40 @@ def promote(body: ir.Block, values: Container[ir.Scratch], names: walk.Names) ->
     return *(ir.Assign(each, fold.const(0, each.type)) for each in unsure), *body
 
 
-def pool(
-    body: ir.Block,
-    candidates: Container[ir.Scratch],
-    touched: Callable[[ir.Statement], Iterable[ir.Scratch]] = arrays_of,
-) -> dict[ir.Scratch, ir.Scratch]:
-    """For each candidate, an array that it shares with others whose lives do not overlap its own.
+class Lives:
+    """From when to when each array is needed, in a numbering of the statements.
 
     One that carries anything from a round of a loop to the next must be touched outside that loop.
     """
-    lives: dict[ir.Scratch, tuple[int, int]] = {}
-    loops: list[tuple[int, int]] = []
-    clock = itertools.count()
 
-    def visit(block: ir.Block) -> None:
-        for statement in block:
-            now = next(clock)
-            for array in touched(statement):
-                if array in candidates:
-                    lives[array] = lives.get(array, (now, now))[0], now
-            for inner in walk.blocks(statement):
-                visit(inner)
-            if isinstance(statement, ir.For | ir.Loop):
-                loops.append((now, next(clock)))
+    def __init__(self, body: ir.Block, touched: _Touched = arrays_of) -> None:
+        self.spans: dict[ir.Scratch, tuple[int, int]] = {}
+        #: By the `id` of each statement.
+        self.times: dict[int, int] = {}
+        clock = itertools.count()
+        loops: list[tuple[int, int]] = []
 
-    visit(body)
-    for array, (first, last) in lives.items():
-        crossed = [(a, b) for a, b in loops if (a < first < b) != (a < last < b)]
-        lives[array] = min([first, *(a for a, _ in crossed)]), max([last, *(b for _, b in crossed)])
+        def visit(block: ir.Block) -> None:
+            for statement in block:
+                now = self.times[id(statement)] = next(clock)
+                for array in touched(statement):
+                    self.spans[array] = self.spans.get(array, (now, now))[0], now
+                for inner in walk.blocks(statement):
+                    visit(inner)
+                if isinstance(statement, ir.For | ir.Loop):
+                    loops.append((now, next(clock)))
+
+        visit(body)
+        for array, (first, last) in self.spans.items():
+            ends = [x for a, b in loops if (a < first < b) != (a < last < b) for x in (a, b)]
+            self.spans[array] = min([first, *ends]), max([last, *ends])
+
+
+def pool(
+    body: ir.Block, candidates: Container[ir.Scratch], touched: _Touched = arrays_of
+) -> dict[ir.Scratch, ir.Scratch]:
+    """For each candidate, an array that it shares with others whose lives miss its own."""
+    lives = Lives(body, lambda statement: filter(candidates.__contains__, touched(statement))).spans
     pools: list[list[ir.Scratch]] = []
     for array in sorted(lives, key=lives.__getitem__):
         alike = (p for p in pools if (p[0].type, p[0].space) == (array.type, array.space))
@@ -97,18 +128,18 @@ def pool(
     return {array: max(p, key=lambda each: each.size) for p in pools for array in p}
 
 
-def moved(block: ir.Block, homes: Mapping[ir.Scratch, ir.Scratch]) -> ir.Block:
-    """The block with each array replaced by its home."""
+def moved(block: ir.Block, pools: Mapping[ir.Scratch, ir.Scratch]) -> ir.Block:
+    """The block with each array replaced by its pool."""
 
     def visit(s: ir.Statement) -> ir.Statement:
         if isinstance(s, ir.MatrixMultiply):
             left, right = (
-                attrs.evolve(each, memory=homes.get(each.memory, each.memory))
+                attrs.evolve(each, memory=pools.get(each.memory, each.memory))
                 for each in (s.left, s.right)
             )
             return attrs.evolve(s, left=left, right=right)
         if isinstance(s, ir.Load | ir.Store | ir.AsyncCopy) and isinstance(s.memory, ir.Scratch):
-            return attrs.evolve(s, memory=homes.get(s.memory, s.memory))
-        return walk.map_blocks(s, lambda inner: moved(inner, homes))
+            return attrs.evolve(s, memory=pools.get(s.memory, s.memory))
+        return walk.map_blocks(s, lambda inner: moved(inner, pools))
 
     return tuple(map(visit, block))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from halden.compiler import fold, ir, walk
 from halden.compiler.passes import control
@@ -71,6 +71,11 @@ def instance(
     return visit(block)
 
 
+def stores_last(rounds: Sequence[ir.Statement]) -> list[ir.Statement]:
+    """For the written-out rounds of a nest. No store then holds back a later round's loads."""
+    return sorted(rounds, key=lambda s: isinstance(s, ir.Store) and isinstance(s.memory, ir.Global))
+
+
 def _mentions(block: Iterable[ir.Statement]) -> Counter[ir.Expr | None]:
     found: Counter[ir.Expr | None] = Counter()
     for statement in walk.statements(tuple(block)):
@@ -78,8 +83,9 @@ def _mentions(block: Iterable[ir.Statement]) -> Counter[ir.Expr | None]:
     return found
 
 
-def unroll(body: ir.Block, names: walk.Names, counters: Collection[ir.Var]) -> ir.Block:
-    """The loops with these counters have constant counts, and no `Break` or `Continue`."""
+def unroll(body: ir.Block, names: walk.Names, notes: Notes) -> ir.Block:
+    """Writes out the `_small_loops`."""
+    counters = _small_loops(body, notes)
     everywhere = _mentions(body) if counters else Counter()
 
     def visit(block: ir.Block) -> ir.Block:
@@ -91,8 +97,12 @@ def unroll(body: ir.Block, names: walk.Names, counters: Collection[ir.Var]) -> i
             within = _mentions([statement]).items()
             outside = {x for x, count in within if isinstance(x, ir.Var) and count < everywhere[x]}
             inner = visit(statement.body)
-            for number in range(_count(statement) or 0):
-                out += instance(inner, names, {statement.counter: fold.index(number)}, outside)
+            rounds = [
+                each
+                for number in range(_count(statement) or 0)
+                for each in instance(inner, names, {statement.counter: fold.index(number)}, outside)
+            ]
+            out += stores_last(rounds) if notes.nest_of(statement) else rounds
         return tuple(out)
 
     return visit(body)
@@ -111,7 +121,7 @@ def _rounds(block: ir.Block) -> int:
     return most
 
 
-def small_loops(block: ir.Block, notes: Notes) -> set[ir.Var]:
+def _small_loops(block: ir.Block, notes: Notes) -> set[ir.Var]:
     """The small nests that touch a value, and the user's short loops that index one."""
     found: set[ir.Var] = set()
     for statement in block:
@@ -123,10 +133,10 @@ def small_loops(block: ir.Block, notes: Notes) -> set[ir.Var]:
                 found.update(s.counter for s in loops if _count(s) is not None)
             continue
         for inner in walk.blocks(statement):
-            found |= small_loops(inner, notes)
+            found |= _small_loops(inner, notes)
         if isinstance(statement, ir.For) and _count(statement) is not None and _is_short(statement):
             jumps = control.escapes(statement.body, ir.Break, ir.Continue)
-            if not jumps and any(m.size <= SMALL for m in indexed(statement.body, notes)):
+            if not jumps and any(m.size <= SMALL for m in _indexed(statement.body, notes)):
                 found.add(statement.counter)
     return found
 
@@ -136,7 +146,7 @@ def _is_short(loop: ir.Statement) -> bool:
     return rounds <= SMALL and rounds * sum(1 for _ in walk.statements([loop])) <= _MOST_STATEMENTS
 
 
-def indexed(block: ir.Block, notes: Notes) -> set[ir.Scratch]:
+def _indexed(block: ir.Block, notes: Notes) -> set[ir.Scratch]:
     """The values that the block accesses outside nests, at offsets that are not constants."""
     found: set[ir.Scratch] = set()
     for s in block:
@@ -144,5 +154,5 @@ def indexed(block: ir.Block, notes: Notes) -> set[ir.Scratch]:
             if isinstance(s.memory, ir.Scratch) and s.memory in notes.values:
                 found.add(s.memory)
         elif not notes.nest_of(s):
-            found.update(*(indexed(inner, notes) for inner in walk.blocks(s)))
+            found.update(*(_indexed(inner, notes) for inner in walk.blocks(s)))
     return found

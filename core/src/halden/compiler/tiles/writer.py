@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import attrs
 
@@ -129,15 +129,17 @@ class Writer:
             self.out += self.instance(block, {counter: fold.index(copy)})
 
     @contextlib.contextmanager
-    def versions(self, shortcuts: Container[ir.Expr]) -> Iterator[None]:
+    def versions(
+        self, shortcuts: Container[ir.Expr], finish: Callable[[ir.Block], ir.Block] = tuple
+    ) -> Iterator[None]:
         """Gives the statements a copy of their own for when a shortcut that they test holds."""
         with self.aside() as block:
             yield
         if found := min((x for x in walk.reads(block) if x in shortcuts), key=str, default=None):
             arms = (self.instance(block, {found: value}) for value in (fold.TRUE, fold.FALSE))
-            self.emit(ir.If(found, *arms))
+            self.emit(ir.If(found, *map(finish, arms)))
         else:
-            self.out += block
+            self.out += finish(tuple(block))
 
     @contextlib.contextmanager
     def step(self, by_leader: bool = False) -> Iterator[None]:

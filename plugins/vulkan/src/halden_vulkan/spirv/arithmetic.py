@@ -135,6 +135,7 @@ class Arithmetic:
             case "and" if type is not Type.BOOL:
                 # If that driver can see that a mask keeps only a few bits, it does the arithmetic
                 # before it in that many, and gets `i % -5 % 2` wrong. No bit of this one is known.
+                # Masks of a local id are no exception: one of them made it load the wrong elements.
                 return left & (right | -unknown_zero(self._builder).to(right.type))
             case "shr":
                 return left >> right

@@ -106,8 +106,6 @@ class _Emitter:
         self._variables: dict[ir.Var, Variable] = {}
         #: Whether a barrier at this point has to order accesses to global memory too.
         self._orders_global = _writes_global(kernel.body)
-        #: Variables that hold some bits of a local id.
-        self._id_bits: set[ir.Var] = set()
 
         self._products = [
             each for each in walk.statements(kernel.body) if isinstance(each, ir.MatrixMultiply)
@@ -294,8 +292,6 @@ class _Emitter:
         match s:
             case ir.Assign():
                 self._assign(s.target, value(s.value))
-                if s.target not in self._variables and self._is_id_bits(s.value):
-                    self._id_bits.add(s.target)
             case ir.Load() if s.memory in self._sums:
                 self._assign(
                     s.target, memory.load(self._sums[s.memory].element(s.offset), Type.F32)
@@ -424,9 +420,6 @@ class _Emitter:
                 return arithmetic.constant(e.value, e.type)
             case ir.Binary(op="div", right=ir.Const(value=divisor)) if e.type.is_float:
                 return arithmetic.divide_by_constant(value(e.left), divisor, e.type)
-            case ir.Binary("and") if self._kernel.info.spread and self._is_id_bits(e):
-                # This mask need not be hidden, which would cost a float32 product 20 registers.
-                return value(e.left) & value(e.right)
             case ir.Binary():
                 return arithmetic.binary(e.op, value(e.left), value(e.right), e.type)
             case ir.Compare():
@@ -445,14 +438,6 @@ class _Emitter:
             case ir.Math():
                 return arithmetic.math(e.name, [value(each) for each in e.args], e.type)
         raise UnsupportedError(f"Vulkan kernels cannot hold a {e.__class__.__name__}")
-
-    def _is_id_bits(self, e: ir.Expr) -> bool:
-        match e:
-            case ir.Binary("and" | "shr", whole, ir.Const()):
-                return self._is_id_bits(whole)
-            case ir.Var():
-                return e in self._id_bits
-        return isinstance(e, ir.Id) and e.kind == "local"
 
     def _routine(self, routine: codegen.Routine, *arguments: Value) -> Value:
         """Writes the body of a function of the math library, which has variables of its own."""
