@@ -228,7 +228,7 @@ def for_hopper(function, arrays, shapes=()):
 def test_sums_that_go_round_a_loop_and_are_stored_do_not_hang_the_compiler(compiler):
     def product(c, a):
         total = np.zeros((48, 80), np.float32)
-        for k in range(0, a.shape[1], 16):
+        for k in range(0, a.shape[1], 32):
             left, right = hal.load(a, (0, k), (48, 32)), hal.load(a, (k, 0), (32, 80))
             total += np.matmul(left, right, dtype=np.float32)
         hal.store(c, (0, 0), total)
