@@ -10,6 +10,7 @@ import attrs
 
 from halden.compiler import ir
 from halden.compiler.tiles.layouts import MOST_SLOTS, Group, Placement, Split
+from halden.compiler.tiles.nests import Product
 from halden.compiler.tiles.operands import Slice
 from halden.compiler.tiles.writer import Writer, quotient, times, total
 from halden.records import MatrixUnit
@@ -40,9 +41,10 @@ class ByThreads:
 
     @classmethod
     def of(
-        cls, shape: Sequence[int], along_k: Sequence[bool], group: Group, keep_rows: bool
+        cls, product: Product, along_k: Sequence[bool], group: Group, keep_rows: bool
     ) -> ByThreads:
         """To `keep_rows` is to give each row to threads that are close together."""
+        shape = product.shape
         counts = [0, group.bits] if group.is_vector else [0, 0]
         while sum(counts) < group.bits:
             counts[shape[1] >> counts[1] >= shape[0] >> counts[0]] += 1
@@ -50,7 +52,10 @@ class ByThreads:
         near = counts[1] if keep_rows else min(counts[1], 3)
         owners = [1] * near + [0] * min(counts[0], 2) + [1] * (counts[1] - near)
         owners += [0] * (group.bits - len(owners))
-        limits = _VECTOR_BLOCKS.get(group.threads, (4, 1)) if group.is_vector else _GPU_BLOCK
+        limits = _GPU_BLOCK
+        if group.is_vector:  # A vector of 8-byte numbers takes two registers.
+            rows, columns = _VECTOR_BLOCKS.get(group.threads, (4, 2))
+            limits = rows, columns // max(product.sums.type.size // 4, 1)
         splits, block = [], []
         for axis, extent in enumerate(shape[:2]):
             bits = [bit for bit, owner in enumerate(owners) if owner == axis]

@@ -37,11 +37,10 @@ _CACHE_LINE = 64
 def _method(
     w: Writer, found: Multiplication, support: TileSupport, keep_rows: bool
 ) -> ByThreads | ByUnits:
-    shape = found.product.shape
     for unit in found.units(support):
-        if method := ByUnits.of(unit, shape, w.group, keep_rows):
+        if method := ByUnits.of(unit, found.product.shape, w.group, keep_rows):
             return method
-    return ByThreads.of(shape, _along_k(w, found), w.group, keep_rows)
+    return ByThreads.of(found.product, _along_k(w, found), w.group, keep_rows)
 
 
 def _along_k(w: Writer, found: Multiplication) -> list[bool]:
