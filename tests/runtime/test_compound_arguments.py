@@ -20,12 +20,7 @@ import pytest
 import halden as hal
 from halden.runtime.commands import variant
 
-
-@pytest.fixture(autouse=True)
-def compiled(mock):
-    """Gives the number of kernels that the test has loaded."""
-    with hal.use(mock.queue()):
-        yield lambda: sum(call.name == "load_kernel" for call in mock.backend.monitor.calls)
+pytestmark = pytest.mark.usefixtures("compiled")
 
 
 class Named(NamedTuple):

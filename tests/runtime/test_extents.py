@@ -9,12 +9,7 @@ import halden as hal
 from halden.compiler import frontend
 from halden.runtime.commands import variant
 
-
-@pytest.fixture(autouse=True)
-def compiled(mock):
-    """Gives the number of kernels that the test has loaded."""
-    with hal.use(mock.queue()):
-        yield lambda: sum(call.name == "load_kernel" for call in mock.backend.monitor.calls)
+pytestmark = pytest.mark.usefixtures("compiled")
 
 
 class Pair(NamedTuple):

@@ -27,6 +27,7 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "shl": operator.lshift, "shr": operator.rshift, "min": min, "max": max,
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
+    "div": lambda a, b: abs(a) // abs(b) * (-1 if a * b < 0 else 1),
     "rem": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1),
 }  # fmt: skip
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "shl": 0, "shr": 0, "mul": 1, "floordiv": 1}
@@ -167,6 +168,18 @@ def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
         if then == TRUE:
             return binary("or", condition, otherwise)
     return ir.Select(condition, then, otherwise)
+
+
+def in_bounds(position: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    if isinstance(position, ir.Const) and isinstance(extent, ir.Const):
+        return const(-extent.value <= position.value < extent.value, Type.BOOL)
+    return ir.InBounds(position, extent)
+
+
+def wrap(position: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    if isinstance(position, ir.Const):
+        return position if position.value >= 0 else binary("add", extent, position)
+    return ir.Wrap(position, extent)
 
 
 def call(name: str, *args: ir.Expr) -> ir.Expr:

@@ -20,7 +20,7 @@ _FREE_REGISTERS = 32
 _REGISTER_STEP = 8
 #: Two groups of so many threads fit on a multiprocessor, if each thread has so many registers.
 _PAIRED_THREADS, _PAIRED_REGISTERS = 256, 128
-#: With a larger stack frame under that limit, spills cost more than the second group gains.
+#: A larger stack frame under that limit is taken to cost more than the second group gains.
 _MOST_PAIRED_FRAME = 128
 
 # cuda_fp16.h is not in NVRTC's wheel.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from halden.compiler import dtypes, fold, intrinsics, ir
-from halden.compiler.frontend import bfloat16, conversions, elements, sequences, ufuncs
+from halden.compiler import bfloat16, dtypes, fold, intrinsics, ir
+from halden.compiler.frontend import conversions, elements, sequences, ufuncs
 from halden.compiler.frontend.blocks import Block, Repeat
 from halden.compiler.frontend.builder import Builder, Handler
 from halden.compiler.frontend.diagnostics import Refusal

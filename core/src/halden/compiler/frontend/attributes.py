@@ -5,11 +5,10 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from halden.compiler import dtypes, fold
+from halden.compiler import bfloat16, dtypes, fold
 from halden.compiler.frontend import (
     array_calls,
     assignment,
-    bfloat16,
     complex_numbers,
     conversions,
     elements,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from halden.compiler import dtypes, fold, ir
+from halden.compiler import bfloat16, dtypes, fold, ir
 from halden.compiler.dtypes import DType
-from halden.compiler.frontend import bfloat16, elements, flow, objects
+from halden.compiler.frontend import elements, flow, objects
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe, unexpected
 from halden.compiler.frontend.diagnostics import Refusal

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from halden.compiler import dtypes, fold, ir
+from halden.compiler import bfloat16, dtypes, fold, ir
 from halden.compiler.dtypes import DType
-from halden.compiler.frontend import bfloat16
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.diagnostics import Refusal
 from halden.compiler.frontend.values import Array, Number, Value, kind_of, number

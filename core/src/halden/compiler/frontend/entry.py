@@ -33,6 +33,7 @@ from halden.compiler.signature import (
 )
 from halden.compiler.tiles import lowering as tiles
 from halden.compiler.tiles.nests import TileError
+from halden.compiler.tiles.storage import nbytes
 from halden.compiler.translation import Float64Use, Options, Translation
 from halden.errors import CompileError
 from halden.records import Frame
@@ -109,7 +110,7 @@ def _kernel(t: KernelTranslator) -> tuple[ir.Kernel, Float64Use | None]:
     info = attrs.evolve(info, fast_math=b.options.fast_math)
     kernel = finishing.finish(b, info)
     declared = [each for each in kernel.scratch if each not in b.notes.values]
-    local = sum(each.size * each.type.size for each in declared if each.space == "local")
+    local = sum(nbytes(each) for each in declared if each.space == "local")
     if local > MAX_LOCAL_BYTES:
         raise Refusal(
             f"its local arrays have {local:,} bytes in all; the limit is {MAX_LOCAL_BYTES:,}",

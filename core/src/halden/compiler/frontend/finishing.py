@@ -16,6 +16,7 @@ from halden.compiler.frontend.accesses import Accesses
 from halden.compiler.frontend.blocks import freeze
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.signature import KernelInfo, Parameter, Type
+from halden.compiler.tiles.storage import nbytes
 from halden.records import Feature
 
 
@@ -33,7 +34,7 @@ def finish(b: Builder, info: KernelInfo) -> ir.Kernel:
         parameters=tuple(_parameters(b, info, body)),
         sites=tuple(b.sites[site] for site in sites),
         features=frozenset(_features(b, statements)),
-        shared_bytes=sum(-(-s.size * s.type.size // 8) * 8 for s in scratch if s.space == "shared"),
+        shared_bytes=sum(nbytes(s, 8) for s in scratch if s.space == "shared"),
         prints=any(isinstance(statement, ir.Print) for statement in statements),
     )
     return ir.Kernel(info, tuple(b.words), body, scratch)

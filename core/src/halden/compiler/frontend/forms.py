@@ -19,8 +19,8 @@ from typing import TypeAlias
 
 import attrs
 
-from halden.compiler import dtypes, fold, ir
-from halden.compiler.frontend import bfloat16, extents, iteration, values
+from halden.compiler import bfloat16, dtypes, fold, ir
+from halden.compiler.frontend import extents, iteration, values
 from halden.compiler.frontend.builder import Builder
 from halden.compiler.frontend.descriptions import describe
 from halden.compiler.frontend.values import (

@@ -41,18 +41,6 @@ def product(extents: Iterable[ir.Expr]) -> ir.Expr:
     return functools.reduce(lambda x, y: fold.binary("mul", x, y), extents, start)
 
 
-def _in_bounds(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
-    if isinstance(index, ir.Const) and isinstance(extent, ir.Const):
-        return fold.const(-extent.value <= index.value < extent.value, Type.BOOL)
-    return ir.InBounds(index, extent)
-
-
-def _wrap(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
-    if isinstance(index, ir.Const):
-        return index if index.value >= 0 else fold.binary("add", extent, index)
-    return ir.Wrap(index, extent)
-
-
 def _shown(exprs: Sequence[ir.Expr], as_tuple: bool) -> list[str | Scalar]:
     parts: list[str | Scalar] = []
     for expr in exprs:
@@ -140,14 +128,14 @@ def checked_index(b: Builder, array: Array, axis: int, indices: Mapping[int, ir.
     """The position along `axis`. An error shows all the `indices`, which are by their axes."""
     if b.options.checked:
         b.check(
-            _in_bounds(indices[axis], array.shape[axis]),
+            fold.in_bounds(indices[axis], array.shape[axis]),
             IndexError,
             "index ",
             *_shown(list(indices.values()), len(indices) > 1),
             f" is out of bounds for axis {axis} of '{array.name}', whose shape is ",
             *_shown(array.shape, as_tuple=True),
         )
-    return _wrap(indices[axis], array.shape[axis])
+    return fold.wrap(indices[axis], array.shape[axis])
 
 
 def _span(b: Builder, key: Slice, extent: ir.Expr) -> Range:
@@ -165,7 +153,7 @@ def _span(b: Builder, key: Slice, extent: ir.Expr) -> Range:
             ends.append(b.bind(default))
         else:
             given.append(conversions.integer(b, end, "a slice's bound", saturate=True))
-            index = _wrap(given[-1], extent)
+            index = fold.wrap(given[-1], extent)
             ends.append(b.bind(fold.binary("min", fold.binary("max", index, low), high)))
     # Both ends lie within the array, and no step past its length finds a second element.
     step = max(step, -int(_INT64_MAX.value))
@@ -265,14 +253,14 @@ def subscript(b: Builder, container: Value, key: Value) -> Value:
         return Tuple(container.items[slice(*bounds)])
     index = conversions.integer(b, key, "an index", saturate=True)
     count = fold.index(len(container.items))
-    inside = _in_bounds(index, count)
+    inside = fold.in_bounds(index, count)
     if inside == fold.FALSE and b.unconditional:
         raise Refusal(f"this index is out of range for {describe(container)}")
     message = "index ", Scalar(index, weak=True), f" is out of range for {describe(container)}"
     b.check(inside if container.items else fold.FALSE, IndexError, *message)
     if inside == fold.FALSE or not container.items:
         raise PathEnded
-    return _tuple_item(b, container, b.bind(_wrap(index, count)))
+    return _tuple_item(b, container, b.bind(fold.wrap(index, count)))
 
 
 def _tuple_item(b: Builder, container: Tuple, index: ir.Expr) -> Value:

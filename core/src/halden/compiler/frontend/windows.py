@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from halden.compiler import dtypes, fold, intrinsics, ir
+from halden.compiler import bfloat16, dtypes, fold, intrinsics, ir
 from halden.compiler.frontend import (
-    bfloat16,
     conversions,
     elements,
     elementwise,

@@ -20,7 +20,7 @@ _GPU_BLOCK = 8, 8
 _VECTOR_BLOCKS = {8: (6, 2), 16: (4, 4)}
 #: So many adjacent elements come in one load from shared memory.
 _RUN = 4
-#: With so many steps of the loop over k written out, a GPU's product takes a tenth less time.
+#: So many steps of the loop over k are written out on a GPU. More gain little, and compile slowly.
 _COPIES = 4
 
 

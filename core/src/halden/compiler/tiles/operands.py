@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import attrs
 
-from halden.compiler import dtypes, fold, ir
+from halden.compiler import bfloat16, dtypes, fold, ir
 from halden.compiler.signature import Type
 from halden.compiler.tiles.nests import Strided, Window
 from halden.compiler.tiles.products import offset_of
@@ -73,7 +73,7 @@ class Format:
         if for_units:
             return fold.bitcast(stored, Type.U16)
         if dtypes.is_bfloat16(view.dtype):
-            stored = fold.bitcast(fold.binary("shl", fold.cast(stored, Type.U32), 16), Type.F32)
+            stored = bfloat16.from_bits(stored)
         return fold.cast(stored, self.type)
 
 

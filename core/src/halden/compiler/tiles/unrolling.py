@@ -19,8 +19,6 @@ def _folded(expr: ir.Expr) -> ir.Expr:
     match expr:
         case ir.Select(condition, then, otherwise):
             return fold.select(condition, then, otherwise)
-        case ir.Binary("div", ir.Const(left), ir.Const(right)) if expr.type.is_integer:
-            return fold.const(abs(left) // abs(right) * (-1) ** (left * right < 0), expr.type)
         case ir.Binary(op, left, right) if not expr.type.is_float:
             return fold.binary(op, left, right)
         case ir.Compare(op, left, right):
@@ -29,10 +27,10 @@ def _folded(expr: ir.Expr) -> ir.Expr:
             return fold.unary(op, value)
         case ir.Cast(ir.Const() as value) if not value.type.is_float:
             return fold.cast(value, expr.type)
-        case ir.Wrap(ir.Const(index), extent):
-            return expr.index if index >= 0 else fold.binary("add", extent, expr.index)
-        case ir.InBounds(ir.Const(index), ir.Const(extent)):
-            return fold.const(-extent <= index < extent, Type.BOOL)
+        case ir.Wrap(index, extent):
+            return fold.wrap(index, extent)
+        case ir.InBounds(index, extent):
+            return fold.in_bounds(index, extent)
     return expr
 
 
@@ -125,11 +123,10 @@ def _small_loops(block: ir.Block, notes: Notes) -> set[ir.Var]:
     """The small nests that touch a value, and the user's short loops that index one."""
     found: set[ir.Var] = set()
     for statement in block:
-        inside = walk.statements([statement])
         if notes.nest_of(statement):
-            inside_nest = list(inside)
-            if _is_short(statement) and any(walk.memory(s) in notes.values for s in inside_nest):
-                loops = (s for s in inside_nest if isinstance(s, ir.For))
+            inside = list(walk.statements([statement]))
+            if _is_short(statement) and any(walk.memory(s) in notes.values for s in inside):
+                loops = (s for s in inside if isinstance(s, ir.For))
                 found.update(s.counter for s in loops if _count(s) is not None)
             continue
         for inner in walk.blocks(statement):

@@ -31,9 +31,7 @@ def times(value: ir.Expr, factor: ir.Expr | int) -> ir.Expr:
 
 def quotient(value: ir.Expr, divisor: int) -> ir.Expr:
     """For a value that is not negative."""
-    if divisor == 1 or isinstance(value, ir.Const):
-        return fold.binary("floordiv", value, divisor)
-    return ir.Binary("div", value, fold.index(divisor))
+    return value if divisor == 1 else fold.binary("div", value, divisor)
 
 
 def every(*conditions: ir.Expr) -> ir.Expr:
