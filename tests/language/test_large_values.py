@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import halden as hal
+from halden.compiler import ir
+from halden.compiler.signature import Type
+from halden.compiler.tiles import storage
 from halden.testing import mock as mocks
 
 RANDOM = np.random.default_rng(0)
@@ -118,3 +121,15 @@ def test_code_grows_in_step_with_nested_loops_of_products(mock, define):
         return kernel.ir(x, x, over=1).count("\n")
 
     assert lines(4) < 2.2 * lines(2)
+
+
+def test_pools_do_not_depend_on_the_order_of_a_steps_arrays():
+    """That is the order of a set, which differs between processes."""
+    first, second, later = (ir.Scratch(f"array{n}", Type.F32, 8, "shared") for n in range(3))
+    body = ir.Barrier(), ir.Return()
+
+    def pools(*together):
+        touched = dict(zip(body, (together, [later]), strict=True))
+        return storage.pool(body, {first, second, later}, touched.get)
+
+    assert pools(first, second) == pools(second, first)

@@ -118,7 +118,8 @@ def pool(
     """For each candidate, an array that it shares with others whose lives miss its own."""
     lives = Lives(body, lambda statement: filter(candidates.__contains__, touched(statement))).spans
     pools: list[list[ir.Scratch]] = []
-    for array in sorted(lives, key=lives.__getitem__):
+    # Names break ties, so that the code, and its key in the cache, is the same in every process.
+    for array in sorted(lives, key=lambda each: (lives[each], each.name)):
         alike = (p for p in pools if (p[0].type, p[0].space) == (array.type, array.space))
         free = [p for p in alike if lives[p[-1]][1] < lives[array][0]]
         if free:
