@@ -72,9 +72,11 @@ from halden.runtime.api.array import Array, Buffer
 from halden.runtime.api.command_buffer import CommandBuffer
 from halden.runtime.api.context import Context
 from halden.runtime.api.creation import array, empty, from_dlpack, full, zeros
+from halden.runtime.api.deferral import Deferral
 from halden.runtime.api.device import Allocator, Device, device
 from halden.runtime.api.kernel import Kernel, kernel
 from halden.runtime.api.queue import Queue, Timer, queue, use
+from halden.runtime.api.seam import fuse
 from halden.runtime.api.semaphore import Semaphore, wait_all, wait_any
 from halden.runtime.channels.channel import Channel, channels
 from halden.runtime.commands.constants import constant
@@ -95,6 +97,7 @@ __all__ = [
     "CompileError",
     "Context",
     "DeadlockError",
+    "Deferral",
     "DependencyError",
     "Device",
     "DeviceInfo",
@@ -138,6 +141,7 @@ __all__ = [
     "empty",
     "from_dlpack",
     "full",
+    "fuse",
     "global_id",
     "group_add",
     "group_count",

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from numbers import Number
-from typing import TYPE_CHECKING, Any, cast
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from halden.records import MemoryKind
+from halden.runtime.api.arithmetic import Arithmetic
+from halden.runtime.api.seam import library
 from halden.runtime.base import interrupts
 from halden.runtime.base.element_types import unshared
-from halden.runtime.base.layout import Layout, check_view_dtype, dense
+from halden.runtime.base.layout import Layout, NotBasicError, check_view_dtype, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.process import locked
 from halden.runtime.base.waiting import FOREVER, Deadline
 from halden.runtime.commands import borrowing, creation, current, exporting, moves, transfer
+from halden.runtime.commands.residency import SharedStorage
+from halden.runtime.commands.slots import SlotStorage
 from halden.runtime.memory import producers
-from halden.runtime.memory.elements import Memory, RawMemory
+from halden.runtime.memory.elements import Memory, RawMemory, view_of
 from halden.runtime.ordering import scheduler
 from halden.runtime.ordering.queue_state import QueueState
 from halden.runtime.ordering.storage import READ, UPDATE, View
 from halden.runtime.ordering.work import lend_stream
 
 if TYPE_CHECKING:
+    from halden.runtime.api.context import Context
     from halden.runtime.api.device import Device
 
 
@@ -33,12 +38,16 @@ class _Shared(Memory):
 
     __slots__ = ()
 
-    def __reduce__(self) -> Any:
-        raise TypeError(f"{self!r} cannot be copied or pickled; use its numpy()")
-
     @property
     def device(self) -> Device:
-        return cast("Device", self._view.storage.home(None).public)
+        device: Device = self._view.storage.home(None).public
+        return device
+
+    @property
+    def context(self) -> Context | None:
+        """The context among whose devices it moves, if it has one."""
+        storage = self._view.storage
+        return storage.context if isinstance(storage, SharedStorage) else None
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +55,7 @@ class _Shared(Memory):
 
     @property
     def readonly(self) -> bool:
-        return self._view.storage.readonly
+        return self._view.is_readonly()
 
     @property
     def address(self) -> int:
@@ -81,6 +90,10 @@ class _Shared(Memory):
         else:
             transfer.upload(queue, self._view, moves.host_values(self, source))
 
+    def overlaps(self, other: Array | Buffer) -> bool:
+        """Whether the two share a byte. Where that is too hard to tell, they are taken to."""
+        return self._view.overlaps(view_of(other))
+
     def _part(self, layout: Layout, offset: int = 0) -> View:
         return View(self._view.storage, self._view.offset + offset, layout)
 
@@ -96,6 +109,9 @@ class Buffer(_Shared, RawMemory):
 
     def __repr__(self) -> str:
         return f"<Buffer of {self.nbytes} bytes, {self._state()}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self!r} cannot be copied or pickled; use its numpy()")
 
     def __len__(self) -> int:
         return self.nbytes
@@ -166,36 +182,96 @@ class Buffer(_Shared, RawMemory):
                 view.sync(to_device=True)
 
 
-class Array(_Shared):
-    """A typed, strided view of device memory. It has no arithmetic: write a kernel."""
+class Array(_Shared, Arithmetic):
+    """A typed, strided view of device memory, with NumPy's operators and methods."""
 
-    __slots__ = ()
+    #: `_reflexive` is set only on the result of `x == x`.
+    __slots__ = ("_reflexive",)
 
     def __repr__(self) -> str:
-        return f"<Array {self._view.layout.describe()}, {self._state()}>"
+        return self._text(library().represent)
+
+    def __str__(self) -> str:
+        return self._text(library().to_text)
+
+    def _text(self, show: Callable[[Array], str | None]) -> str:
+        storage = self._view.storage
+        has_values = storage.keep_alive is not None and not isinstance(storage, SlotStorage)
+        text = show(self) if has_values else None
+        return text or f"<Array {self._view.layout.describe()}, {self._state()}>"
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.shape:
+            raise TypeError(f"only one element takes a format, not the shape {self.shape}")
+        return format(self.item(), spec) if spec else str(self)
+
+    def __reduce__(self) -> Any:
+        return library().pickled(self)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d array has no length")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        raise TypeError("an Array has no truth value; download it with numpy()")
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
-        """A view, by NumPy's basic indexing or by field names. A single element is a 0-d array."""
-        return Array(self._view.index(key))
+        """NumPy's indexing. Masks and integer arrays give a copy, and all else a view.
+
+        A single element is a 0-d view.
+        """
+        try:
+            return Array(self._view.index(key))
+        except NotBasicError:
+            pass
+        gathered: Array = library().get_item(self, key)
+        return gathered
 
     def __setitem__(self, key: Any, source: Any) -> None:
-        self[key].copy_from(source)
+        try:
+            target = self._view.index(key)
+        except NotBasicError:
+            target = None
+        if target is None:
+            library().set_item(self, key, source)
+        elif not isinstance(source, Array):
+            Array(target).copy_from(source)
+        elif not target.is_same(source._view):  # As it is at the end of `x[1:] += 1`.
+            library().assign(Array(target), source)
 
-    def __eq__(self, other: object) -> bool:
-        # Python would compare identities, and `flag[0] == 0` would be false whatever the value.
-        if other is not self and isinstance(other, Array | Number | np.generic | list):
-            raise TypeError("an Array has no comparisons; download it with numpy()")
-        return True if other is self else NotImplemented
+    def __eq__(self, other: object) -> Any:
+        if other is not self:
+            return library().binary("equal", self, other, other)
+        # Weak dictionaries find a key with `if x == x`, and so must do for any array.
+        storage = self._view.storage
+        if storage.keep_alive is None or isinstance(storage, SlotStorage):
+            return True
+        result = library().self_equal(self)
+        result._reflexive = True
+        return result
+
+    def __ne__(self, other: object) -> Any:
+        return library().binary("not_equal", self, other, other)
 
     __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        if self.size == 1:
+            return bool(self.item())
+        if hasattr(self, "_reflexive"):
+            return True
+        which = "an array with more than one element" if self.size else "an empty array"
+        raise ValueError(f"The truth value of {which} is ambiguous. Use a.any() or a.all()")
+
+    def __complex__(self) -> complex:
+        return complex(self._element())
 
     def __float__(self) -> float:
         return float(self._element())
@@ -203,10 +279,29 @@ class Array(_Shared):
     def __int__(self) -> int:
         return int(self._element())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self)
+
     def _element(self) -> Any:
         if self._view.layout.shape:
             raise TypeError(f"only one element converts to a number, not the shape {self.shape}")
         return transfer.read(self._view, FOREVER).item()
+
+    def item(self, *index: Any) -> Any:
+        """Waits for the only element, or the one at an index, and gives it as a Python value."""
+        where = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
+        if len(where) == 1:
+            where = np.unravel_index(range(self.size)[where[0]], self.shape or (1,))[: self.ndim]
+        element = self[where]
+        if element.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        return element.numpy().item()
+
+    def tolist(self) -> Any:
+        """Waits for the values, and gives them as nested lists."""
+        return self.numpy().tolist()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -243,7 +338,12 @@ class Array(_Shared):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return unshared(self._view.layout.dtype)
+        dtype = self._view.layout.dtype
+        return dtype if dtype.names is None else unshared(dtype)
+
+    @property
+    def itemsize(self) -> int:
+        return self._view.layout.dtype.itemsize
 
     @property
     def ndim(self) -> int:
@@ -266,6 +366,14 @@ class Array(_Shared):
         """A view with another shape. It raises if that would need a copy."""
         return Array(self._part(self._view.layout.reshape(shape[0] if len(shape) == 1 else shape)))
 
+    def as_strided(self, shape: Any, strides: Any, offset: int = 0) -> Array:
+        """Any view within its `buffer`. Strides and the offset from its first element are in bytes.
+
+        A view with a stride of 0 is broadcast, and read-only.
+        """
+        layout = self._view.layout.restrided(shape, strides, offset := operator.index(offset))
+        return Array(self._part(layout, offset if layout.size else 0))
+
     def view(self, dtype: DTypeLike) -> Array:
         """The same bytes as another dtype. Another item size changes the last axis's length."""
         address = self._view.storage.block.address + self._view.offset
@@ -274,6 +382,26 @@ class Array(_Shared):
     def to(self, device: str | Device) -> Array:
         """A copy on a device, made in queue order without waiting."""
         return Array(creation.clone(self._view, creation.queue_for(device).device))
+
+    def to_device(self, device: str | Device, /, *, stream: Any = None) -> Array:
+        """The array API standard's `to`, which makes no copy of what is there already."""
+        if stream is not None:
+            raise ValueError("to_device takes no stream; choose a queue with hal.use")
+        there = self.context is None and creation.queue_for(device).device.public is self.device
+        return self if there else self.to(device)
+
+    def copy(self) -> Array:
+        """A contiguous copy."""
+        copy: Array = library().namespace.array(self)
+        return copy
+
+    def flatten(self) -> Array:
+        """A copy with one axis."""
+        return self.copy().reshape(-1)
+
+    def fill(self, value: Any) -> None:
+        """Sets every element to a value."""
+        self[...] = value
 
 
 def _check_destination(out: Any, layout: Layout) -> None:

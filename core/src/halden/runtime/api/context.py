@@ -61,7 +61,7 @@ class Context:
     def _make(self, layout: Layout, initial: NDArray[np.uint8] | bytes | None) -> Array:
         states = [open_device(member) for member in self._devices]
         residency = Residency(states, layout.nbytes, initial, self._traffic)
-        return Array(View(SharedStorage(residency), 0, layout))
+        return Array(View(SharedStorage(self, residency), 0, layout))
 
 
 def _resolve(wanted: Iterable[str | Device | DeviceInfo] | None) -> list[Device]:

@@ -47,6 +47,10 @@ def array(obj: Any, dtype: DTypeLike | None = None, device: str | Device | None 
     return Array(creation.from_host(queue, creation.host_array(obj, dtype)))
 
 
+# Pickles name it, so it must not depend on where it is written.
+array.__module__ = "halden"
+
+
 def from_dlpack(
     x: Any, /, *, device: str | Device | None = None, copy: bool | None = None
 ) -> Array:

@@ -91,6 +91,9 @@ class WeakTable(Generic[_K, _T]):
     def setdefault(self, key: _K, value: _T) -> _T:
         return self._values.setdefault(weakref.ref(key, self._values.pop), value)
 
+    def get(self, key: _K) -> _T | None:
+        return self._values.get(weakref.ref(key))
+
     def pop(self, key: _K) -> _T | None:
         return self._values.pop(weakref.ref(key), None)
 

@@ -32,8 +32,8 @@ class Layout:
     """
 
     __slots__ = (
-        "contiguous", "dtype", "fields_only", "high", "key", "kind", "low", "nbytes", "shape",
-        "size", "strides", "unit", "words",
+        "contiguous", "dtype", "fields_only", "high", "key", "kind", "low", "nbytes", "repeats",
+        "shape", "size", "strides", "unit", "words",
     )  # fmt: skip
 
     def __init__(
@@ -66,6 +66,8 @@ class Layout:
         self.low: Int64 = low
         self.high: Int64 = high
         self.strides: Shape = tuple(steps)
+        #: Whether it is broadcast, so that work items would race to write one element.
+        self.repeats: bool = 0 in steps
         self.fields_only: bool = fields_only and field_runs(dtype) != ((0, itemsize),)
         #: Whether it is all the bytes from its first to its last, in C order.
         self.contiguous = in_order and not self.fields_only
@@ -98,6 +100,20 @@ class Layout:
     def arranged(self, shape: Shape, strides: Shape | None) -> Layout:
         """For some or all of the same elements."""
         layout: Layout = strided(shape, strides, self.dtype, self.unit, self.fields_only)
+        return layout
+
+    def restrided(self, shape: Any, strides: Any, offset: Any) -> Layout:
+        """For elements anywhere between its lowest byte and its highest."""
+        extents, steps = check_shape(shape), _integers(strides, "strides")
+        if len(steps) != len(extents):
+            raise ValueError(f"the shape {extents} and the strides {steps} differ in length")
+        layout: Layout = strided(
+            extents, steps, self.dtype, math.gcd(self.unit, offset), self.fields_only
+        )
+        if layout.size and not self.low - layout.low <= offset <= self.high - layout.high:
+            raise ValueError(
+                f"{layout.describe()} at offset {offset} reaches outside {self.describe()}"
+            )
         return layout
 
     def field(self, names: Any) -> tuple[Layout, int]:
@@ -146,6 +162,10 @@ class Layout:
         strides: list[int] = []
         axis: Int64 = 0
         offset = 0
+        for part in parts:
+            is_int = type(part) is not bool and isinstance(part, (int, np.integer))
+            if not (is_int or type(part) is slice or part is None or part is Ellipsis):
+                raise NotBasicError
         for part in parts:
             if part is None:
                 shape.append(1)
@@ -282,12 +302,11 @@ def _count_indices(parts: Any) -> int:
     return len([part for part in parts if part is not None and part is not Ellipsis])
 
 
+class NotBasicError(Exception):
+    """An index has a part other than an int, a slice, None and an ellipsis."""
+
+
 def _position(index: Any, extent: int, axis: int) -> int:
-    if type(index) is bool or not isinstance(index, (int, np.integer)):
-        raise TypeError(
-            f"an array takes ints, slices, None and ... as indices, not {type(index).__name__}; "
-            "use a kernel to gather elements"
-        )
     if not -extent <= index < extent:
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {extent}")
     return int(index) % extent

@@ -20,7 +20,7 @@ from halden.runtime.commands.variant import LaunchStep, Variant, Variants
 from halden.runtime.memory.elements import Memory
 from halden.runtime.ordering.issue import issue
 from halden.runtime.ordering.queue_state import QueueState
-from halden.runtime.ordering.storage import Use
+from halden.runtime.ordering.storage import Use, deferrals
 
 _VAR_POSITIONAL = inspect.Parameter.VAR_POSITIONAL
 _VAR_KEYWORD = inspect.Parameter.VAR_KEYWORD
@@ -262,7 +262,7 @@ class BoundCall(LaunchStep):
         for use in self.uses:
             if use.storage.keep_alive is None:
                 return False
-        if state.device is not self.variant.device or not self.variant.is_current():
+        if deferrals or state.device is not self.variant.device or not self.variant.is_current():
             return False
         issue(state, self)
         return True

@@ -54,7 +54,7 @@ def to_capsule(
     storage = array.storage
     # What came to us without a flag can go on without one.
     unflagged = isinstance(storage, regions.ImportedStorage) and storage.unflagged
-    if storage.readonly and not (versioned or copy or unflagged):
+    if array.is_readonly() and not (versioned or copy or unflagged):
         raise BufferError(
             "the array is read-only, which a capsule from before DLPack 1.0 cannot say; "
             "export a copy, such as hal.array(x)"
@@ -118,13 +118,13 @@ def _spare_pytorch(array: View) -> None:
 
 def _lend(array: View, handles: list[int] | None) -> Elements:
     storage, place = array.storage, place_of(array)
-    keep_alive, mode = storage.check_live("the array"), READ if storage.readonly else UPDATE
+    keep_alive, mode = storage.check_live("the array"), READ if array.is_readonly() else UPDATE
     use = foreign_streams.foreign_use(array, mode)
     if handles != [_UNORDERED]:
         queue = transfer.reading_queue(array, storage.device, mode)
         foreign_streams.hand_over(queue, [use], handles)
     regions.note_export(place, use.block)
-    return Elements(place, use.address, array.layout, storage.readonly, keep_alive)
+    return Elements(place, use.address, array.layout, array.is_readonly(), keep_alive)
 
 
 def _streams_to_hold(device: DeviceState, stream: int | None) -> list[int] | None:

@@ -1,5 +1,6 @@
 """Checks fills, copies and updates, and turns them into steps."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from halden.backend import MAX_UPDATE, Copy, Fill, Update
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.element_types import scalar_bytes, with_object_fields
-from halden.runtime.base.layout import Layout, dense, strided
+from halden.runtime.base.layout import MAX_NDIM, Layout, dense, strided
 from halden.runtime.commands import importing, strided_moves
 from halden.runtime.memory.elements import Memory, RawMemory, speaks_dlpack, view_of
 from halden.runtime.memory.pool import allocate
@@ -138,13 +139,29 @@ def host_values(dst: Any, data: Any) -> NDArray[Any]:
 
 
 def to_numpy(data: Any, dtype: Any = None) -> NDArray[Any]:
-    if hasattr(data, "filled") and np.ma.is_masked(data):
+    if _has_mask(data):
         raise TypeError("a masked array would lose its mask; pass x.filled(value)")
     # PyTorch's `__array__` refuses bfloat16.
     direct = hasattr(data, "__array__") and not is_torch_bfloat16(data)
     if not direct and speaks_dlpack(data):
         data = importing.to_numpy(data)
     return np.asarray(data, dtype)
+
+
+def _has_mask(data: Any) -> bool:
+    """Whether it is an array with masked elements, or lists and tuples that hold one."""
+    if not isinstance(data, (list, tuple)):
+        return hasattr(data, "filled") and np.ma.is_masked(data)
+    level: list[Any] = [data]
+    for _ in range(MAX_NDIM):
+        items = list(itertools.chain.from_iterable(level))
+        kinds = set(map(type, items))
+        if [kind for kind in kinds if hasattr(kind, "filled")] and any(map(np.ma.is_masked, items)):
+            return True
+        if not [kind for kind in kinds if issubclass(kind, (list, tuple))]:
+            break
+        level = list({id(x): x for x in items if isinstance(x, (list, tuple))}.values())
+    return False
 
 
 def raw_bytes(data: Any) -> NDArray[np.uint8]:

@@ -8,6 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -210,13 +211,15 @@ class _SharedUse(Use):
 class SharedStorage(Storage):
     """Belongs to no one device. Its block has no memory, and only puts the work in order."""
 
-    __slots__ = ("_last_home", "_residency")
+    __slots__ = ("_last_home", "_residency", "context")
 
-    def __init__(self, residency: Residency, order: Block | None = None) -> None:
+    def __init__(self, context: Any, residency: Residency, order: Block | None = None) -> None:
         block = order or Block(Allocation(0, residency.nbytes, "device"))
         super().__init__(None, block, KeepAlive())  # type: ignore[arg-type]
         self._residency: Residency | None = residency
         self._last_home = residency.devices[0]
+        #: The public `Context`.
+        self.context = context
 
     def place(self) -> str:
         return " and ".join(device.uri for device in self._live("the array").devices)
@@ -225,7 +228,7 @@ class SharedStorage(Storage):
         self.keep_alive = self._residency = None
 
     def alias(self, name: str = "the array") -> Storage:
-        return SharedStorage(self._live(name), self.block)
+        return SharedStorage(self.context, self._live(name), self.block)
 
     def home(self, device: DeviceState | None) -> DeviceState:
         residency = self._residency

@@ -27,8 +27,7 @@ class Elements:
         self.readonly, self.owner = readonly, owner
 
     def is_writable(self) -> bool:
-        """If it is broadcast, work items would race to write one element."""
-        return not self.readonly and (self.layout.contiguous or 0 not in self.layout.strides)
+        return not (self.readonly or self.layout.repeats)
 
     def as_numpy(self) -> NDArray[Any]:
         """Unless the place is the host, it must never be read."""

@@ -11,11 +11,18 @@ from halden.runtime.base.sizes import Int64
 from halden.runtime.base.waiting import FOREVER, Alarm, Deadline, refuse_inside_kernel, this_thread
 from halden.runtime.ordering.operation import Operation, blocked_by
 from halden.runtime.ordering.queue_state import Pending, QueueState, releasable, release_held
+from halden.runtime.ordering.storage import deferrals
 
 #: A submitter is slowed down while its queue has more ready work than this on the host.
 _MAX_READY = 1024
 #: How long it waits for a host call at the head of that queue, which only it might unblock.
 _PATIENCE_SECONDS = 0.05
+
+
+def _run_deferred(queue: QueueState) -> None:
+    if deferrals:
+        for deferral in deferrals.copy():
+            deferral._before_queue(queue)
 
 
 def submit(*operations: Operation, throttle: bool = True) -> None:
@@ -24,6 +31,7 @@ def submit(*operations: Operation, throttle: bool = True) -> None:
     A caller that goes on to wait for them turns `throttle` off, so that its own timeout holds.
     """
     queue = operations[0].queue
+    _run_deferred(queue)
     device, stream = queue.device, queue.stream
     try:
         with locked():
@@ -143,6 +151,7 @@ def raise_if_skipped(operation: Pending) -> None:
 
 def wait_for_queue(queue: QueueState, deadline: Deadline) -> None:
     """Waits for all that is on a queue, and raises its error."""
+    _run_deferred(queue)
     if not (queue.held or queue.ready or holds_lock()) and queue.sent == queue.serial:
         wait_for_serial(queue, queue.sent, deadline)
         return

@@ -26,6 +26,8 @@ class Mode(IntEnum):
 
 
 READ, UPDATE, OVERWRITE = Mode
+#: Each `Deferral` that has work, which must be queued before anything that could tell.
+deferrals: list[Any] = []
 
 
 class KeepAlive:
@@ -130,8 +132,13 @@ class View:
     def use(self, device: DeviceState, mode: Mode, name: str) -> Use:
         """Checks that work on `device` may touch it. `name` is what an error calls it."""
         storage = self.storage
+        if deferrals:
+            for deferral in deferrals.copy():
+                deferral._before_use(storage, mode is not READ)
         use = self._reading if mode is READ else self._writing
         if use is None or storage.device is not device or storage.keep_alive is None:
+            if mode and self.layout.repeats:
+                raise ValueError(f"{name} is broadcast, so it is read-only, and would be written")
             use = storage.use(self, device, mode, name)
             if not use.repeatable:
                 return use
@@ -140,6 +147,14 @@ class View:
             else:
                 self._writing = use
         return use
+
+    def is_readonly(self) -> bool:
+        return self.storage.readonly or self.layout.repeats
+
+    def is_same(self, other: View) -> bool:
+        """Whether both are the same elements, in the same order."""
+        same = self.storage is other.storage and self.offset == other.offset
+        return same and self.layout.matches(other.layout)
 
     def index(self, key: Any) -> View:
         named = isinstance(key, str) or (type(key) is list and key and isinstance(key[0], str))

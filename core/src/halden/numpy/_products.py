@@ -1,0 +1,177 @@
+"""Matrix products: a tile kernel for large ones, and the reduction engine for the rest."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+import halden as hal
+from halden.numpy import _axes, _dtypes, _elementwise, _map, _reduce, _reducers, _statistics
+from halden.numpy._axes import Shape, pattern, shape_text, viewed
+from halden.numpy._dtypes import DType, accumulator, convert, kind_of
+from halden.numpy._manipulation import broadcast_to, moveaxis, permute_dims, reshape
+from halden.numpy._operands import as_array, as_operand, placed
+
+#: A product with fewer multiplications, or a shorter side, is not worth the time to compile tiles.
+_LEAST_WORK, _LEAST_SIDE = 1 << 21, 16
+#: The fewest terms of a sum that get a tile to themselves, when there are too few tiles.
+_LEAST_RUN = 2048
+
+
+@functools.cache
+def _multiplier(dtype: DType, conjugate: bool = False) -> _map.Function:
+    held = accumulator(dtype)
+
+    def multiply(a: Any, b: Any) -> Any:
+        left = convert(a, held)
+        return (np.conj(left) if conjugate else left) * convert(b, held)
+
+    return multiply
+
+
+def _sum_of_products(a: hal.Array, b: hal.Array, axis: int, conjugate: bool = False) -> hal.Array:
+    """Along an axis, counted from the end, of arrays that broadcast together."""
+    dtype, shape = _dtypes.promoted(a, b), _axes.common_shape([pattern(a), pattern(b)])
+    reducer = _reducers.of_ufunc(np.add, accumulator(dtype))
+    function = _multiplier(dtype, conjugate and dtype.kind == "c")
+    return _reduce.reduce(reducer, dtype, function, (a, b), shape, (len(shape) + axis,), empty=0)
+
+
+@functools.cache
+def _tile_kernel(side: int, depth: int) -> hal.Kernel:
+    def matmul(c: Any, a: Any, b: Any, run: int) -> None:
+        """The first axis of `c` is for the parts of the sums, each of `run` terms."""
+        index = hal.global_id()
+        part, batch, i, j = index[0], index[1:-2], index[-2], index[-1]
+        left, right = (a[batch], b[batch]) if len(batch) else (a, b)
+        total = np.zeros((side, side), np.float32 if c.dtype.itemsize == 2 else c.dtype)
+        for k in range(part * run, min((part + 1) * run, left.shape[1]), depth):
+            rows = hal.load(left, (side * i, k), (side, depth))
+            columns = hal.load(right, (k, side * j), (depth, side))
+            total += np.matmul(rows, columns, dtype=total.dtype)
+        hal.store(c[(part, *batch)], (side * i, side * j), total)
+
+    return hal.kernel(matmul, checked=False)
+
+
+def _tiles(dtype: DType, least_side: int) -> tuple[int, int]:
+    """The side of a tile of the result, and the terms that it takes at a time."""
+    side = 128 if dtype.itemsize <= 4 and least_side > 64 else 64
+    depth, room = 64, hal.device().limits.shared_memory
+    while 2 * side * depth * dtype.itemsize > room // 2 and side > 8:
+        side, depth = (side, depth // 2) if depth > 16 else (side // 2, depth)
+    return side, depth
+
+
+def _by_tiles(a: hal.Array, b: hal.Array, batch: Shape, dtype: DType) -> hal.Array:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    # Rows that lie in order are fetched ahead, which soon repays a copy.
+    held = _dtypes.INT32 if kind_of(dtype) in "biu" and dtype.itemsize < 4 else dtype
+    a, b = (_in_rows(_map.converted(_map.converted(x, dtype), held)) for x in (a, b))
+    side, depth = _tiles(held, min(m, n))
+    grid = -(-m // side), -(-n // side)
+    wanted = 2 * hal.device().limits.compute_units // (math.prod(batch) * math.prod(grid))
+    run = -(-k // max(min(wanted, k // _LEAST_RUN), 1) // depth) * depth
+    parts = -(-k // run)
+    out = hal.empty((parts, *batch, m, n), held if parts == 1 else accumulator(held))
+    arrays = out[0], broadcast_to(a, (*batch, m, k)), broadcast_to(b, (*batch, k, n))
+    axes = _axes.merged(_axes.axes_of(batch, [(batch, x.strides[:-2], True) for x in arrays]))
+    for rest, offsets in _axes.pieces(axes, 3, 3):
+        extents = [axis.extent for axis in rest]
+        windows = [
+            (
+                (*extents, *x.shape[-2:]),
+                (*(axis.steps[at] for axis in rest), *x.strides[-2:]),
+                offsets[at],
+            )
+            for at, x in enumerate(arrays)
+        ]
+        shape, strides, offset = windows[0]
+        windows[0] = (parts, *shape), (out.strides[0], *strides), offset
+        _tile_kernel(side, depth)(*viewed((out, a, b), windows), run, over=(parts, *extents, *grid))
+    return _map.converted(out[0] if parts == 1 else _statistics.sum(out, 0, out.dtype), dtype)
+
+
+def _in_rows(x: hal.Array) -> hal.Array:
+    return x if x.strides[-1] == x.itemsize else hal.array(x)
+
+
+@placed
+def matmul(x1: Any, x2: Any, /) -> hal.Array:
+    """The products of matrices, which are the last two axes. A vector is a row, or a column."""
+    a, b = as_array(x1), as_array(x2)
+    _dtypes.require_numbers("matmul", a.dtype, b.dtype)
+    for number, x in enumerate((a, b)):
+        if not x.ndim:
+            raise ValueError(f"matmul: Input operand {number} does not have enough dimensions")
+    k, other = a.shape[-1], b.shape[-min(b.ndim, 2)]
+    if k != other:
+        raise ValueError(
+            "matmul: Input operand 1 has a mismatch in its core dimension 0, with gufunc signature "
+            f"(n?,k),(k,m?)->(n?,m?) (size {other} is different from {k})"
+        )
+    if b.ndim == 1:
+        return _sum_of_products(a, b, -1)
+    if a.ndim == 1:
+        return _sum_of_products(a[:, None], b, -2)
+    batch = _axes.common_shape([(x.shape[:-2], (), True) for x in (a, b)])
+    m, n = a.shape[-2], b.shape[-1]
+    if min(m, n) < _LEAST_SIDE or math.prod(batch) * m * n * k < _LEAST_WORK:
+        return _sum_of_products(a[..., None], b[..., None, :, :], -2)
+    return _by_tiles(a, b, batch, _dtypes.promoted(a, b))
+
+
+@placed
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> hal.Array:
+    """The sums, along an axis, of the conjugates of `x1` times `x2`."""
+    a, b = (moveaxis(x, axis, -1) for x in (x1, x2))
+    _dtypes.require_numbers("vecdot", a.dtype, b.dtype)
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(
+            "vecdot: Input operand 1 has a mismatch in its core dimension 0, with gufunc signature "
+            f"(n),(n)->() (size {b.shape[-1]} is different from {a.shape[-1]})"
+        )
+    return _sum_of_products(a, b, -1, True)
+
+
+@placed
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> hal.Array:
+    """Sums of products over the last `axes` of `x1` and the first of `x2`, or over two lists."""
+    a, b = as_array(x1), as_array(x2)
+    if not np.iterable(axes):
+        axes = range(-operator.index(axes), 0), range(axes)
+    first, second = (
+        normalize_axis_tuple(each if isinstance(each, int) else tuple(each), x.ndim)
+        for each, x in zip(axes, (a, b), strict=True)
+    )
+    summed = [a.shape[axis] for axis in first]
+    if summed != [b.shape[axis] for axis in second]:
+        raise ValueError("shape-mismatch for sum")
+    left = permute_dims(a, [axis for axis in range(a.ndim) if axis not in first] + list(first))
+    right = permute_dims(b, list(second) + [axis for axis in range(b.ndim) if axis not in second])
+    rows, columns, k = (
+        left.shape[: a.ndim - len(first)],
+        right.shape[len(second) :],
+        math.prod(summed),
+    )
+    product = matmul(reshape(left, (math.prod(rows), k)), reshape(right, (k, math.prod(columns))))
+    return product.reshape(rows + columns)
+
+
+@placed
+def dot(x1: Any, x2: Any, /) -> hal.Array:
+    """NumPy's `dot`: sums over the last axis of `x1` and the last but one of `x2`."""
+    a, b = as_operand(x1), as_operand(x2)
+    if not (np.ndim(a) and np.ndim(b)):
+        product: hal.Array = _elementwise.multiply(a, b)
+        return product
+    axis = normalize_axis_index(-min(b.ndim, 2), b.ndim)
+    if a.shape[-1] != b.shape[axis]:
+        raise ValueError(
+            f"shapes {shape_text(a.shape)} and {shape_text(b.shape)} not aligned: "
+            f"{a.shape[-1]} (dim {a.ndim - 1}) != {b.shape[axis]} (dim {axis})"
+        )
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, ([-1], [axis]))

@@ -1,0 +1,228 @@
+"""Arrays of random numbers, from the Philox generator of `hal.Random`."""
+
+import functools
+import math
+import operator
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import halden as hal
+from halden.numpy import _dtypes, _indexing, _map, _sorting
+from halden.numpy._dtypes import FLOAT64, INT64, DType, convert, kind_of
+from halden.numpy._manipulation import as_shape, broadcast_to
+from halden.numpy._operands import as_array, as_operand, placed
+
+__all__ = ["Generator", "default_rng"]
+
+
+@functools.cache
+def _kernel(method: str, each: int) -> hal.Kernel:
+    def random(out: Any, seed: Any, first: Any, count: int, low: Any, high: Any) -> None:
+        """Each of `count` items has a stream, and draws what one block of it gives."""
+        i = hal.global_id(0)
+        rng = hal.Random(seed, first + np.uint64(i))
+        for j in tuple(range(each)):
+            if method == "integers":
+                at = min(i + j * count, len(out) - 1)
+                least, most = _at(low, at), _at(high, at)
+                if least > most:
+                    raise ValueError("low >= high")
+                value = _integer(rng, least, most)
+            elif method == "random":
+                value = rng.random(out.dtype)
+            else:
+                value = rng.standard_normal(out.dtype)
+            if i + j * count < len(out):
+                out[i + j * count] = convert(value, out.dtype)
+
+    return hal.kernel(random, checked=False)
+
+
+def _at(bound: Any, i: int) -> Any:
+    return bound[i] if isinstance(bound, np.ndarray) else bound
+
+
+def _integer(rng: Any, least: Any, most: Any) -> Any:
+    """From `least` to `most`, which are both int64 or both uint64."""
+    span, half = most.view(np.uint64) - least.view(np.uint64), np.uint64(2**63)
+    # `integers` takes the range of int64, whose end is a uint64. So the draw starts at its lowest.
+    if span >= half - 1:
+        drawn = rng.integers(-(2**63), span - (half - 1))
+    else:
+        drawn = rng.integers(-(2**63), (span + 1 + half).view(np.int64))
+    return np.int64(drawn).view(np.uint64) + half + least.view(np.uint64)
+
+
+def _scaled(value: Any, scale: Any, shift: Any) -> Any:
+    return convert(shift, value.dtype) + convert(scale, value.dtype) * value
+
+
+def _stretched(value: Any, low: Any, high: Any) -> Any:
+    return _scaled(value, convert(high, value.dtype) - convert(low, value.dtype), low)
+
+
+class Generator:
+    """Get one from `default_rng`. Its arrays are made on the current device, or on `device=`.
+
+    Without a `size`, a method gives an array with no axes. `dtype` is by default the device's
+    default float. Any thread may use a generator.
+    """
+
+    def __init__(self, seed: Any = None) -> None:
+        self._seed = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+        #: The first stream that no array has used.
+        self._stream = 0
+
+    def __repr__(self) -> str:
+        return "Generator(Philox4x32)"
+
+    def _draw(
+        self, method: str, shape: Any, dtype: DType, low: Any = 0, high: Any = 0
+    ) -> hal.Array:
+        out = hal.empty(shape, dtype)
+        each = 1 if method == "integers" else 2 if dtype.itemsize == 8 else 4
+        count = -(-out.size // each)
+        with _lock:
+            first, self._stream = self._stream, self._stream + count
+        if count:
+            given = self._seed, np.uint64(first), count, low, high
+            _kernel(method, each)(out.reshape(-1), *given, over=count)
+        return out
+
+    def _floats(
+        self, method: str, size: Any, dtype: DTypeLike | None, *parameters: Any
+    ) -> hal.Array:
+        dtype = _dtypes.supported(FLOAT64) if dtype is None else _dtypes.checked(dtype)
+        if kind_of(dtype) != "f":
+            raise TypeError(f"Unsupported dtype {dtype!r} for {method}; it must be a real float")
+        return self._draw(method, _shape(size, *parameters), dtype)
+
+    @placed
+    def random(
+        self, size: Any = None, dtype: DTypeLike | None = None, *, device: Any = None
+    ) -> hal.Array:
+        """Uniform floats of at least 0 and below 1."""
+        return self._floats("random", size, dtype)
+
+    @placed
+    def standard_normal(
+        self, size: Any = None, dtype: DTypeLike | None = None, *, device: Any = None
+    ) -> hal.Array:
+        """Normal floats with mean 0 and variance 1."""
+        return self._floats("standard_normal", size, dtype)
+
+    @placed
+    def uniform(
+        self,
+        low: Any = 0.0,
+        high: Any = 1.0,
+        size: Any = None,
+        dtype: DTypeLike | None = None,
+        *,
+        device: Any = None,
+    ) -> hal.Array:
+        """Uniform floats from `low` to `high`, which may be arrays. Rounding may give `high`."""
+        low, high = _parameter(low), _parameter(high)
+        if isinstance(low, float) and isinstance(high, float):
+            if not math.isfinite(high - low):
+                raise OverflowError("high - low range exceeds valid bounds")
+            if high < low:
+                raise ValueError("high - low < 0")
+        out = self._floats("random", size, dtype, low, high)
+        return _map.elementwise_into(out, _stretched, out, low, high)
+
+    @placed
+    def normal(
+        self,
+        loc: Any = 0.0,
+        scale: Any = 1.0,
+        size: Any = None,
+        dtype: DTypeLike | None = None,
+        *,
+        device: Any = None,
+    ) -> hal.Array:
+        """Normal floats with a mean and a standard deviation, which may be arrays."""
+        loc, scale = _parameter(loc), _parameter(scale)
+        if isinstance(scale, float) and scale < 0:
+            raise ValueError("scale < 0")
+        out = self._floats("standard_normal", size, dtype, loc, scale)
+        return _map.elementwise_into(out, _scaled, out, scale, loc)
+
+    @placed
+    def integers(
+        self,
+        low: Any,
+        high: Any = None,
+        size: Any = None,
+        dtype: DTypeLike = INT64,
+        endpoint: bool = False,
+        *,
+        device: Any = None,
+    ) -> hal.Array:
+        """Uniform integers of at least `low` and below `high`, or with one bound, from 0."""
+        dtype = _dtypes.checked(dtype)
+        if dtype.kind not in "biu":
+            raise TypeError(f"Unsupported dtype {dtype!r} for integers")
+        bounds = [as_operand(each) for each in ((0, low) if high is None else (low, high))]
+        shape, wide = _shape(size, *bounds), np.dtype("uint64" if dtype.kind == "u" else "int64")
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        ends = []
+        for name, bound, less in zip(("low", "high"), bounds, (0, int(not endpoint)), strict=True):
+            if isinstance(bound, hal.Array):
+                if bound.dtype.kind not in "iu":
+                    raise TypeError(f"{name} must be integers, not {bound.dtype}")
+                end = _map.elementwise(_bound, wide, bound, less, wide.type(least), wide.type(most))
+                ends.append(_map.flattened(broadcast_to(end, shape)))
+            elif least <= (number := operator.index(bound) - less) <= most:
+                ends.append(wide.type(number))
+            elif less and number < least:
+                raise ValueError("low >= high")
+            else:
+                raise ValueError(f"{name} is out of bounds for {dtype}")
+        if not any(isinstance(end, hal.Array) for end in ends) and ends[0] > ends[1]:
+            raise ValueError("low > high" if endpoint else "low >= high")
+        return self._draw("integers", shape, dtype, *ends)
+
+    @placed
+    def permutation(self, x: Any, axis: int = 0, *, device: Any = None) -> hal.Array:
+        """A copy of an array in a random order along an axis, or for an int, of `arange(x)`."""
+        given = None if isinstance(x, (int, np.integer)) else as_array(x)
+        if given is not None and not given.ndim:
+            raise IndexError("x must be an integer or at least 1-dimensional")
+        count = max(x, 0) if given is None else np.size(given, axis)
+        order = _sorting.argsort(self.integers(2**64, size=count, dtype=np.uint64))
+        return order if given is None else _indexing.take(given, order, axis)
+
+
+_lock = threading.Lock()
+
+
+def _bound(value: Any, less: int, least: Any, most: Any) -> Any:
+    if value < least or (less == 1 and value == least) or value - value.dtype.type(less) > most:
+        raise ValueError(f"the bound {value} of integers() is out of range for its dtype")
+    return value - value.dtype.type(less)
+
+
+def _parameter(value: Any) -> Any:
+    operand = as_operand(value)
+    return operand if isinstance(operand, hal.Array) else float(operand)
+
+
+def _shape(size: Any, *parameters: Any) -> tuple[int, ...]:
+    shapes = [np.shape(each) for each in parameters]
+    if size is None:
+        return np.broadcast_shapes(*shapes)
+    shape = as_shape(size)
+    if shapes and np.broadcast_shapes(shape, *shapes) != shape:
+        raise ValueError(
+            f"Output size {shape} is not compatible with broadcast dimensions of inputs"
+        )
+    return shape
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A generator for an int, a sequence of them, or None for fresh entropy. One is given back."""
+    return seed if isinstance(seed, Generator) else Generator(seed)
