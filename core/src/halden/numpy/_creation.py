@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 import halden as hal
 from halden.numpy import _axes, _dtypes, _gather, _manipulation, _map
 from halden.numpy._axes import Ramp
-from halden.numpy._dtypes import FLOAT64, INT64, convert, kind_of
+from halden.numpy._dtypes import FLOAT64, INT64, convert
 from halden.numpy._operands import as_array, as_operand, is_foreign, placed
 
 DeviceLike = str | hal.Device | None
@@ -27,12 +27,8 @@ def astype(
     """The values as another dtype, converted as NumPy does."""
     given, dtype = x, _dtypes.checked(dtype)
     x = as_array(x) if device is None else asarray(x, device=device)
-    if x.dtype == dtype:
-        return hal.array(x) if copy and x is given else x
-    numbers = all(kind_of(each) in "biufc" for each in (x.dtype, dtype))
-    if numbers and all(_dtypes.supported(each) == each for each in (x.dtype, dtype)):
-        return _map.converted(x, dtype)
-    return hal.array(x.numpy().astype(dtype))  # No kernel of this device can convert these.
+    result = _gather.cast(x, dtype)
+    return hal.array(x) if copy and result is given else result
 
 
 def _holds_arrays(obj: Any) -> bool:
@@ -168,13 +164,12 @@ def full_like(
 
 
 def _arange(k: int, first: Any, step: Any) -> Any:
-    return first + convert(k, first.dtype) * step
+    return first + convert(k, first.dtype) * step if k else first
 
 
 @placed
 def arange(
     start: Any,
-    /,
     stop: Any = None,
     step: Any = 1,
     dtype: DTypeLike | None = None,
@@ -221,7 +216,8 @@ def _linspace(k: int, start: Any, stop: Any, steps: int) -> Any:
 
 
 def _whole_linspace(k: int, start: Any, stop: Any, steps: int) -> Any:
-    return math.floor(_linspace(k, start, stop, steps))
+    value = _linspace(k, start, stop, steps)
+    return np.uint64(value) if value >= 2.0**63 else np.int64(math.floor(value)).view(np.uint64)
 
 
 def _complex_linspace(k: int, start: Any, stop: Any, steps: int) -> Any:
@@ -235,10 +231,10 @@ def linspace(
     stop: Any,
     /,
     num: int = 50,
+    endpoint: bool = True,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike = None,
-    endpoint: bool = True,
 ) -> hal.Array:
     """So many evenly spaced numbers. Between arrays, they run along a new first axis."""
     if (num := operator.index(num)) < 0:

@@ -2,18 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import halden as hal
-from halden.numpy import _dtypes, _map, _updates
+from halden.numpy import _dtypes, _gather, _map, _shortcuts, _updates
 from halden.numpy._dtypes import BOOL, DType, convert, kind_of
-from halden.numpy._operands import as_array, as_operand, placed, this_thread
+from halden.numpy._operands import as_array, as_operand, placed
 
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
-_MAX_SHORTCUTS = 4096
 
 
 # These are in the kernel language, where its ufunc is missing or raises. Fused functions give them
@@ -46,7 +46,17 @@ def _nextafter(a: Any, b: Any) -> Any:
     return np.where((a != a) | (b != b), a + b, np.where(a == b, toward, moved).view(a.dtype))
 
 
+def _expm1(x: Any) -> Any:
+    """Complex zeros and infinities give what the standard requires, and not NumPy's nans."""
+    if x.dtype.kind != "c":
+        return np.expm1(x)
+    return np.where(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)
+
+
 def _half_power(x: Any) -> Any:
+    """Of -0 and -inf, the standard asks for the power, where NumPy gives the square root."""
+    if x.dtype.kind == "c":
+        return np.sqrt(x)
     return np.where(x == -np.inf, np.abs(x), np.abs(np.sqrt(x)))
 
 
@@ -56,9 +66,10 @@ _STAND_INS: dict[np.ufunc, Callable[..., Any]] = {
     np.reciprocal: _reciprocal,
     np.logaddexp: _logaddexp,
     np.nextafter: _nextafter,
+    np.expm1: _expm1,
 }
-#: What `x ** n` of real floats is, for a number `n`. Each is exact, and much cheaper.
-_POWERS: dict[float, Any] = {2: np.square, 1: np.positive, -1: np.reciprocal, 0.5: _half_power}
+#: What `x ** n` of floats is, for a number `n`. Each is much cheaper, and NumPy uses them too.
+_POWERS: dict[complex, Any] = {2: np.square, 1: np.positive, -1: np.reciprocal, 0.5: _half_power}
 
 
 @functools.cache
@@ -93,12 +104,14 @@ def _loop(ufunc: np.ufunc, operands: list[Any], out: hal.Array | None) -> _Loop:
     return _Loop(_typed(_STAND_INS.get(ufunc, ufunc), *inputs), tuple(inputs), output)
 
 
-def _general(ufunc: np.ufunc, given: tuple[Any, ...], out: Any) -> tuple[hal.Array, _Loop | None]:
-    """Also gives the loop, if it was used just as it is."""
+@placed
+def _general(ufunc: np.ufunc, *arguments: Any) -> hal.Array:
+    """An output may follow the operands."""
+    given, out = arguments[: ufunc.nin], (*arguments, None)[ufunc.nin]
     if not (out is None or isinstance(out, hal.Array)):
         raise TypeError(f"out must be a halden Array, not {type(out).__name__}")
     operands = [as_operand(each) for each in given]
-    function, inputs, output = loop = _loop(ufunc, operands, out)
+    function, inputs, output = _loop(ufunc, operands, out)
     try:
         operands = [
             x if isinstance(x, hal.Array) else dtype.type(x)
@@ -107,73 +120,47 @@ def _general(ufunc: np.ufunc, given: tuple[Any, ...], out: Any) -> tuple[hal.Arr
     except OverflowError:
         if ufunc not in _COMPARISONS or inputs[0].kind not in "iu":
             raise
+        _shortcuts.forget()
         # The number is beyond every element, so any of them gives the answer.
-        x = next(each for each in operands if type(each) is not int)
-        answer = ufunc(*(x.dtype.type(0) if each is x else each for each in operands))
-        function, operands = _second, [x, answer]
-    if ufunc is np.power and isinstance(exponent := operands[1], np.generic):
+        left, right = (x if type(x) is int else x.dtype.type(0) for x in operands)
+        arrays = [x for x in operands if isinstance(x, hal.Array)]
+        function, operands = _last, [*arrays, ufunc(left, right)]
+    if ufunc is np.power and isinstance(operands[1], np.generic):
+        exponent = operands[1].item()
         if output.kind == "i" and exponent < 0:
             raise ValueError("Integers to negative integer powers are not allowed.")
-        cheap = kind_of(output) == "f" or (output.kind in "iuc" and exponent == 2)
-        if cheap and exponent.item() in _POWERS:
-            function, operands = _typed(_POWERS[exponent.item()], inputs[0]), operands[:1]
+        if exponent in _POWERS:
+            function, operands = _typed(_POWERS[exponent], inputs[0]), operands[:1]
     if out is None:
-        result = _map.elementwise(function, output, *operands)
-    else:
-        result = _map.elementwise_into(out, function, *operands)
-    plain = function is loop.function and _map.takes_as_they_are(result, operands)
-    return result, loop if plain else None
+        return _map.elementwise(function, output, *operands)
+    return _map.elementwise_into(out, function, *operands)
 
 
-def _second(first: Any, second: Any) -> Any:
-    return second
+def _last(*values: Any) -> Any:
+    return values[-1]
 
 
-#: For calls that need nothing but their launch: the kernel, the numbers' types, and the result.
-_shortcuts: dict[Any, tuple[hal.Kernel, Any, Any, DType, int]] = {}
-_placed_general = placed(lambda *operands, ufunc, out: _general(ufunc, operands, out))
+def _power_of(exponent: tuple[type, Any], x: Any) -> hal.Array:
+    return _general(np.power, x, exponent[1])
 
 
 def apply(ufunc: np.ufunc, operands: tuple[Any, ...], out: hal.Array | None = None) -> hal.Array:
-    """Small operations cost what this does, so it remembers all that it decided the last time."""
-    if out is not None or this_thread.recorder is not None:
-        return _placed_general(*operands, ufunc=ufunc, out=out)[0]
-    key: list[Any] = [ufunc, hal.device()]
-    for x in operands:
-        key += (x.device, x.dtype, x.shape, x.strides) if type(x) is hal.Array else (type(x),)
-    known = _shortcuts.get(tuple(key))
-    if known is not None:
-        kernel, types, shape, dtype, size = known
-        try:
-            if types:
-                operands = tuple([t(x) if t else x for t, x in zip(types, operands, strict=True)])
-        except OverflowError:
-            pass
-        else:
-            out = hal.empty(shape, dtype)
-            kernel((out,), operands, over=size)
-            return out
-    result, loop = _placed_general(*operands, ufunc=ufunc, out=None)
-    arrays = [type(x) is hal.Array and x.device is key[1] for x in operands]
-    numbers = [isinstance(x, (int, float, complex, np.generic)) for x in operands]
+    if ufunc is not np.power or isinstance(operands[1], hal.Array):
+        return _shortcuts.call(_general, ufunc, operands if out is None else (*operands, out))
     # What a power does depends on the value of a number.
-    simple = sum(arrays) + sum(numbers) * (ufunc is not np.power) == len(operands)
-    if loop and simple:
-        if len(_shortcuts) >= _MAX_SHORTCUTS:
-            _shortcuts.clear()
-        types = [dtype.type if n else None for dtype, n in zip(loop.inputs, numbers, strict=True)]
-        kernel = _map.kernel_for(loop.function)
-        found = kernel, any(numbers) and types, result.shape, loop.output, result.size
-        _shortcuts[tuple(key)] = found
-    return result
+    if out is None and isinstance(operands[1], (int, float, np.number)):
+        return _shortcuts.call(_power_of, (type(operands[1]), operands[1]), operands[:1])
+    _shortcuts.forget()
+    return _general(ufunc, *operands, out)
 
 
-def _named(function: Any, name: str, ufunc: np.ufunc) -> Any:
+def _describe(function: Any, name: str, ufunc: np.ufunc) -> None:
     function.__name__ = function.__qualname__ = name
     function.__module__ = "halden.numpy"
     function.__doc__ = f"`np.{ufunc.__name__}`, on the device."
     function.ufunc = ufunc
-    return function
+    if ufunc in _updates.UPDATES:
+        function.at = functools.partial(_updates.update_at, ufunc)
 
 
 def _unary(name: str, ufunc: np.ufunc | None = None) -> Callable[..., hal.Array]:
@@ -182,7 +169,8 @@ def _unary(name: str, ufunc: np.ufunc | None = None) -> Callable[..., hal.Array]
     def function(x: Any, /, out: hal.Array | None = None) -> hal.Array:
         return apply(chosen, (x,), out)
 
-    return _named(function, name, chosen)  # type: ignore[no-any-return]
+    _describe(function, name, chosen)
+    return function
 
 
 def _binary(name: str) -> Any:
@@ -191,9 +179,8 @@ def _binary(name: str) -> Any:
     def function(x1: Any, x2: Any, /, out: hal.Array | None = None) -> hal.Array:
         return apply(ufunc, (x1, x2), out)
 
-    if ufunc in _updates.UPDATES:
-        function.at = functools.partial(_updates.update_at, ufunc)  # type: ignore[attr-defined]
-    return _named(function, name, ufunc)
+    _describe(function, name, ufunc)
+    return function
 
 
 abs, negative, positive, sign = map(_unary, ["abs", "negative", "positive", "sign"])
@@ -222,24 +209,30 @@ logical_and, logical_or, logical_xor = map(_binary, ["logical_and", "logical_or"
 @placed
 def round(x: Any, /, decimals: int = 0) -> hal.Array:
     """To the nearest multiple of `10**-decimals`, and to the even one of two."""
-    x = as_array(x)
+    x, decimals = as_array(x), operator.index(decimals)
     whole = x.dtype.kind in "iu"
     if whole and decimals >= 0:
         return hal.array(x)
     if not decimals:
         return apply(np.rint, (x,))
-    scale = 10.0 ** max(decimals, -decimals)
-    if decimals > 0:
-        return divide(apply(np.rint, (multiply(x, scale),)), scale)  # type: ignore[no-any-return]
-    result: hal.Array = multiply(apply(np.rint, (divide(x, scale),)), scale)
+    if x.dtype.kind == "c":  # Complex arithmetic would spread an infinity to both parts.
+        return round(_parts(_map.contiguous(x)), decimals).view(x.dtype)[..., 0]
+    scale = float(f"1e{max(decimals, -decimals)}")
+    there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
+    result = apply(back, (apply(np.rint, (apply(there, (x, scale)),)), scale))
     return _map.converted(result, x.dtype) if whole else result
+
+
+def _parts(x: hal.Array) -> hal.Array:
+    """A view with a last axis for the two parts of complex numbers."""
+    return x[..., None].view(_dtypes.part(x.dtype))
 
 
 @placed
 def real(x: Any, /) -> hal.Array:
     """A view of the real parts."""
-    x = as_array(x)
-    return x[..., None].view(_dtypes.part(x.dtype))[..., 0] if x.dtype.kind == "c" else x
+    array = as_array(x)
+    return _parts(array)[..., 0] if array.dtype.kind == "c" else array
 
 
 @placed
@@ -247,7 +240,7 @@ def imag(x: Any, /) -> hal.Array:
     """A view of the imaginary parts. Those of a real array are read-only zeros."""
     x = as_array(x)
     if x.dtype.kind == "c":
-        return x[..., None].view(_dtypes.part(x.dtype))[..., 1]
+        return _parts(x)[..., 1]
     return hal.zeros((), x.dtype).as_strided(x.shape, (0,) * x.ndim)
 
 
@@ -256,7 +249,12 @@ def _common(name: str, *given: Any) -> tuple[DType, list[Any]]:
     operands = [as_operand(each) for each in given]
     dtype = _dtypes.promoted(*operands)
     _dtypes.require_numbers(name, dtype)
-    return dtype, [x if isinstance(x, hal.Array) else dtype.type(x) for x in operands]
+    return dtype, _in_dtype(operands, dtype)
+
+
+def _in_dtype(operands: Iterable[Any], dtype: DType) -> list[Any]:
+    """Arrays are left for the kernel to convert."""
+    return [x if isinstance(x, hal.Array) else dtype.type(x) for x in operands]
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
@@ -266,13 +264,26 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 @placed
 def where(condition: Any, x1: Any, x2: Any, /) -> hal.Array:
     """`x1` where the condition holds, and `x2` elsewhere."""
-    dtype, choices = _common("where", x1, x2)
-    function = _typed(_where, BOOL, dtype, dtype)
-    return _map.elementwise(function, dtype, as_array(condition), *choices)
+    condition, choices = as_array(condition), (as_operand(x1), as_operand(x2))
+    _dtypes.require_numbers("where", condition.dtype)
+    if kind_of(dtype := _dtypes.promoted(*choices)) in "biufc":
+        function = _typed(_where, BOOL, dtype, dtype)
+        return _map.elementwise(function, dtype, condition, *_in_dtype(choices, dtype))
+    # Records and times move as words.
+    arrays = [_gather.cast(as_array(each), dtype) for each in choices]
+    out = hal.empty(np.broadcast_shapes(condition.shape, *(x.shape for x in arrays)), dtype)
+    word = _gather.word_for(*arrays)
+    result, *words = (_gather.as_words(x, word) for x in (out, *arrays))
+    _map.launch(_typed(_where, BOOL, word, word), [result], [condition[..., None], *words])
+    return out
 
 
 def _clip(x: Any, low: Any, high: Any) -> Any:
-    return np.minimum(np.maximum(x, low), high)
+    if x.dtype.kind in ("b", "i", "u", "c"):
+        return np.minimum(np.maximum(x, low), high)
+    # A zero that equals a bound keeps its sign.
+    x = np.where((x < low) | (low != low), low, x)
+    return np.where((x > high) | (high != high), high, x)
 
 
 @placed
@@ -303,5 +314,5 @@ def isclose(
     dtype, (a, b, _) = _common("isclose", a, b, 1.0)
     part = _dtypes.part(dtype)
     function = _typed(_isclose, dtype, dtype, part, part, BOOL)
-    tolerances = [x if isinstance(x, hal.Array) else part.type(x) for x in (rtol, atol)]
+    tolerances = _in_dtype(map(as_operand, (rtol, atol)), part)
     return _map.elementwise(function, BOOL, a, b, *tolerances, np.bool(equal_nan))

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import halden as hal
-from halden.numpy import _dtypes, _map, _reduce, _reducers, _scan
+from halden.numpy import _dtypes, _map, _reducers, _scan
 from halden.numpy._axes import Ramp, Shape, Whole
-from halden.numpy._dtypes import INT64, DType
-from halden.numpy._map import copy
+from halden.numpy._dtypes import INT64, DType, kind_of
 
 #: 2**64 over the golden ratio, which scatters any regular set of keys.
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -45,6 +44,15 @@ def as_words(x: hal.Array, word: DType) -> hal.Array:
     whole, first = x.buffer.view("uint8").view(word), _first(x)
     shape, strides = (*x.shape, x.itemsize // word.itemsize), (*x.strides, word.itemsize)
     return whole.as_strided(shape, strides, first)
+
+
+def cast(x: hal.Array, dtype: DType) -> hal.Array:
+    """`x` itself if it has the dtype. The host converts what no kernel of this device can."""
+    if x.dtype == dtype:
+        return x
+    if all(kind_of(t) in "biufc" and _dtypes.supported(t) == t for t in (x.dtype, dtype)):
+        return _map.converted(x, dtype)
+    return hal.array(x.numpy().astype(dtype))
 
 
 def _first(x: hal.Array) -> int:
@@ -94,11 +102,12 @@ def gather(selection: Selection) -> hal.Array:
 def targets_of(selection: Selection, size: int) -> tuple[hal.Array, Shape]:
     """Where the indices lead in the buffer, and the steps of the other axes, in units of a size.
 
-    Every index is checked here, so that a bad one stops a scatter before it writes.
+    Every index is checked here. Launches that are queued already still run after a bad one has
+    raised, so they find -1 wherever this one stopped short.
     """
     _refuse_empty_axes(selection)
     first, axes, steps = _in_units(selection, size)
-    out = hal.empty(np.broadcast_shapes(*(index.shape for index in selection.indices)), INT64)
+    out = hal.full(np.broadcast_shapes(*(index.shape for index in selection.indices)), -1, INT64)
     _map.launch(_position, [out], [first, axes, *selection.indices])
     return out, steps
 
@@ -175,16 +184,18 @@ def _keep(total: Any, tables: Any, chosen: Any, *values: Any) -> None:
 
 def compress(mask: hal.Array, x: hal.Array | None = None) -> hal.Array:
     """The elements of `x` where a mask holds, or else their indices, for one axis. It waits."""
-    counter = _dtypes.counter(mask.size)
-    reducer = _reducers.of_ufunc(np.add, counter)
-    count = int(_reduce.reduce(reducer, counter, copy, [mask], mask.shape, (0,), empty=0))
-    out = hal.empty(count, INT64 if x is None else x.dtype)
-    if count:
-        tables: Any = (out,)
-        sources: Any = (Ramp(mask.shape, (1,)),)
-        if x is not None:
-            word = word_for(x)
-            tables, sources = as_words(out, word).T, as_words(x, word).T
-        scanner = _reducers.running(np.add, counter, _keep)
-        _scan.scan_into([], scanner, [mask, *sources], 0, tuple(tables))
-    return out
+    dtype = INT64 if x is None else x.dtype
+    if not mask.size:
+        return hal.empty(0, dtype)
+    word = INT64 if x is None else word_for(x)
+    sources: Any = [Ramp(mask.shape, (1,))] if x is None else as_words(x, word).T
+    outs = []
+
+    def tables(count: Any) -> tuple[hal.Array, ...]:
+        outs.append(hal.empty(int(count), dtype))
+        return tuple(as_words(outs[-1], word).T)
+
+    # The launch that counts writes nothing, but is the same kernel, so it needs some tables too.
+    scanner = _reducers.running(np.add, _dtypes.counter(mask.size), _keep)
+    _scan.scan_into([], scanner, [mask, *sources], 0, tables(2), tables)
+    return outs[-1]

@@ -37,7 +37,7 @@ def _fitted(values: hal.Array, shape: Shape) -> hal.Array:
     return view
 
 
-def _check_assignable(source: DType, target: DType) -> None:
+def check_assignable(source: DType, target: DType) -> None:
     if source == target:
         return
     kinds = kind_of(source) + kind_of(target)
@@ -50,7 +50,7 @@ def _check_assignable(source: DType, target: DType) -> None:
 @placed
 def assign(target: hal.Array, source: hal.Array) -> None:
     """`target[...] = source`. As with host data, a conversion may not lower the kind."""
-    _check_assignable(source.dtype, target.dtype)
+    check_assignable(source.dtype, target.dtype)
     _fitted(source, target.shape)
     if source.overlaps(target) or not is_here(source):
         source = hal.array(source)
@@ -65,7 +65,7 @@ def values_for(target: hal.Array, values: Any) -> hal.Array:
     if is_foreign(values):
         values = hal.array(values)
     if isinstance(values, hal.Array):
-        _check_assignable(values.dtype, target.dtype)
+        check_assignable(values.dtype, target.dtype)
         if values.overlaps(target) or not is_here(values):
             values = hal.array(values)
         return _map.converted(values, target.dtype)
@@ -118,7 +118,9 @@ def _parts(x: hal.Array, key: Any) -> list[tuple[Any, int]]:
             f"too many indices for array: array is {x.ndim}-dimensional, but {taken} were indexed"
         )
     found, axis = [], 0
-    for part in parts if ellipses else [*parts, ...]:
+    if not ellipses:
+        parts.append(...)
+    for part in parts:
         found.append((part, axis))
         for number, extent in enumerate(part.shape if _is_mask(part) else (), axis):
             if extent != x.shape[number] and part.size:
@@ -146,8 +148,9 @@ def true_places(mask: hal.Array) -> tuple[hal.Array, ...]:
     )
 
 
-def _checked_on_host(index: Any, axis: int, extent: int) -> hal.Array:
-    if isinstance(index, np.ndarray) and index.size:
+def _checked_on_host(index: Any, axis: int, extent: int, used: bool) -> hal.Array:
+    """As in NumPy, a plain integer must be in range even if the other indices select nothing."""
+    if isinstance(index, np.ndarray) and (used or not index.ndim):
         for extreme in (int(index.max()), int(index.min())):
             if not -extent <= extreme < extent:
                 raise IndexError(
@@ -196,9 +199,7 @@ def select(x: hal.Array, parts: list[tuple[Any, int]]) -> Selection:
         (*extents[:cut], *middle, *extents[cut:]),
         tuple((axis, view.shape[place], view.strides[place]) for _, axis, place in indices),
         tuple(
-            (as_array(index) if 0 in middle else _checked_on_host(index, axis, view.shape[place]))[
-                after
-            ]
+            _checked_on_host(index, axis, view.shape[place], 0 not in middle)[after]
             for index, axis, place in indices
         ),
         (*steps[:cut], *[0] * len(middle), *steps[cut:]),
@@ -265,8 +266,10 @@ def set_item(x: hal.Array, key: Any, values: Any) -> None:
 def take(x: Any, indices: Any, /, axis: int | None = None) -> hal.Array:
     """The elements at some indices along an axis, by default of the flattened array."""
     x = as_array(x)
-    x = _map.flattened(x) if axis is None else x
+    x = _map.flattened(x) if axis is None or not x.ndim else x
     indices = _index_array(indices)
+    if not isinstance(indices, (hal.Array, np.ndarray)):
+        raise TypeError(f"take needs integers as its indices, not {indices!r}")
     if _is_mask(indices):
         indices = indices.astype(INT64)
     before = (_ALL,) * normalize_axis_index(axis or 0, x.ndim)

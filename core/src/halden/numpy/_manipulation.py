@@ -10,17 +10,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import halden as hal
-from halden.numpy import _axes, _dtypes, _elementwise, _indexing, _map, _statistics
+from halden.numpy import _axes, _dtypes, _elementwise, _gather, _indexing, _map, _statistics
 from halden.numpy._axes import Shape, Whole, shape_text
-from halden.numpy._dtypes import INT64
+from halden.numpy._dtypes import INT64, kind_of
 from halden.numpy._operands import as_array, placed
 
 _ALL = slice(None)
 
 
 def as_shape(shape: Any) -> Shape:
-    extents = shape if np.iterable(shape) and getattr(shape, "ndim", 1) else (shape,)
-    return tuple(map(operator.index, extents))
+    several = np.iterable(shape) and getattr(shape, "shape", None) != ()
+    return tuple(map(operator.index, shape if several else (shape,)))
 
 
 def _along(axis: int, part: Any) -> tuple[Any, ...]:
@@ -73,11 +73,11 @@ def ravel(x: Any, /) -> hal.Array:
 @placed
 def permute_dims(x: Any, /, axes: Sequence[int]) -> hal.Array:
     """A view with the axes in another order."""
-    x = as_array(x)
-    order = normalize_axis_tuple(axes, x.ndim, "axes")
-    if len(order) != x.ndim:
+    array = as_array(x)
+    order = normalize_axis_tuple(axes, array.ndim, "axes")
+    if len(order) != array.ndim:
         raise ValueError("axes don't match array")
-    return x.as_strided([x.shape[axis] for axis in order], [x.strides[axis] for axis in order])
+    return array.as_strided([array.shape[n] for n in order], [array.strides[n] for n in order])
 
 
 @placed
@@ -122,29 +122,29 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> hal.Array:
 @placed
 def expand_dims(x: Any, /, axis: int | tuple[int, ...] = 0) -> hal.Array:
     """A view with axes of length 1 at these places."""
-    x, wanted = as_array(x), as_shape(axis)
-    ndim = x.ndim + len(wanted)
+    array, wanted = as_array(x), as_shape(axis)
+    ndim = array.ndim + len(wanted)
     places = normalize_axis_tuple(wanted, ndim)
-    return x[tuple(None if number in places else _ALL for number in range(ndim))]
+    return array[tuple(None if number in places else _ALL for number in range(ndim))]
 
 
 @placed
 def squeeze(x: Any, /, axis: int | tuple[int, ...] | None = None) -> hal.Array:
     """A view without some axes of length 1, by default all of them."""
-    x = as_array(x)
-    ones = tuple(number for number, extent in enumerate(x.shape) if extent == 1)
-    dropped = ones if axis is None else normalize_axis_tuple(axis, x.ndim)
+    array = as_array(x)
+    ones = tuple(number for number, extent in enumerate(array.shape) if extent == 1)
+    dropped = ones if axis is None else normalize_axis_tuple(axis, array.ndim)
     if not set(dropped) <= set(ones):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return x[tuple(0 if number in dropped else _ALL for number in range(x.ndim))]
+    return array[tuple(0 if number in dropped else _ALL for number in range(array.ndim))]
 
 
 @placed
 def flip(x: Any, /, axis: int | tuple[int, ...] | None = None) -> hal.Array:
     """A view that is reversed along some axes, by default all."""
-    x = as_array(x)
-    axes = _statistics.axes_among(x, axis)
-    return x[tuple(slice(None, None, -1) if number in axes else _ALL for number in range(x.ndim))]
+    array = as_array(x)
+    axes = _statistics.axes_among(array, axis)
+    return array[tuple(slice(None, None, -1) if n in axes else _ALL for n in range(array.ndim))]
 
 
 @placed
@@ -187,6 +187,8 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> hal.Array:
     dtype = _dtypes.supported(np.result_type(*dtypes), *dtypes)
     out = hal.empty((*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), dtype)
     for each, end in zip(given, ends, strict=True):
+        if kind_of(dtype) not in "biufc":
+            each = _gather.cast(each, dtype)
         _indexing.assign(out[_along(axis, slice(end - each.shape[axis], end))], each)
     return out
 
@@ -296,6 +298,7 @@ def diff(
         parts = [as_array(part) for part in (prepend, x, append) if part is not None]
         x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     difference = _elementwise.not_equal if x.dtype.kind == "b" else _elementwise.subtract
+    result: hal.Array = x
     for _ in range(min(n, x.shape[axis] + 1)):
-        x = difference(x[_along(axis, slice(1, None))], x[_along(axis, slice(-1))])
-    return x
+        result = difference(result[_along(axis, slice(1, None))], result[_along(axis, slice(-1))])
+    return result

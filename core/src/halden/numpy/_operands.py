@@ -12,12 +12,14 @@ from halden.numpy import _dtypes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_NUMBERS = bool, int, float, complex
+_NUMBERS: tuple[type, ...] = bool, int, float, complex
 
 
 class _Thread(threading.local):
     #: The `Recorder` of the fused function that is running.
     recorder: Any = None
+    #: The steps of the call for which a shortcut is being learnt.
+    steps: Any = None
 
 
 this_thread = _Thread()

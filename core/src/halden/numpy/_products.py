@@ -12,8 +12,8 @@ import halden as hal
 from halden.numpy import _axes, _dtypes, _elementwise, _map, _reduce, _reducers, _statistics
 from halden.numpy._axes import Shape, pattern, shape_text, viewed
 from halden.numpy._dtypes import DType, accumulator, convert, kind_of
-from halden.numpy._manipulation import broadcast_to, moveaxis, permute_dims, reshape
-from halden.numpy._operands import as_array, as_operand, placed
+from halden.numpy._manipulation import as_shape, broadcast_to, moveaxis, permute_dims, reshape
+from halden.numpy._operands import as_array, placed
 
 #: A product with fewer multiplications, or a shorter side, is not worth the time to compile tiles.
 _LEAST_WORK, _LEAST_SIDE = 1 << 21, 16
@@ -144,8 +144,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> hal.Array:
     if not np.iterable(axes):
         axes = range(-operator.index(axes), 0), range(axes)
     first, second = (
-        normalize_axis_tuple(each if isinstance(each, int) else tuple(each), x.ndim)
-        for each, x in zip(axes, (a, b), strict=True)
+        normalize_axis_tuple(as_shape(each), x.ndim) for each, x in zip(axes, (a, b), strict=True)
     )
     summed = [a.shape[axis] for axis in first]
     if summed != [b.shape[axis] for axis in second]:
@@ -164,8 +163,8 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> hal.Array:
 @placed
 def dot(x1: Any, x2: Any, /) -> hal.Array:
     """NumPy's `dot`: sums over the last axis of `x1` and the last but one of `x2`."""
-    a, b = as_operand(x1), as_operand(x2)
-    if not (np.ndim(a) and np.ndim(b)):
+    a, b = as_array(x1), as_array(x2)
+    if not (a.ndim and b.ndim):
         product: hal.Array = _elementwise.multiply(a, b)
         return product
     axis = normalize_axis_index(-min(b.ndim, 2), b.ndim)

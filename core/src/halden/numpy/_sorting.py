@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 import halden as hal
 from halden.numpy import _dtypes, _elementwise, _gather, _map, _sort, _statistics
 from halden.numpy._axes import Whole
-from halden.numpy._dtypes import BOOL, INT64
+from halden.numpy._dtypes import BOOL, INT64, convert
 from halden.numpy._indexing import take, take_along_axis
 from halden.numpy._manipulation import moveaxis
 from halden.numpy._operands import as_array, as_operand, placed
@@ -122,14 +122,18 @@ def searchsorted(
 
 
 def _is_in(value: Any, table: Any, invert: bool) -> Any:
-    place = _search(value, table, False)
+    """An integer that wraps in the table's dtype equals nothing that it finds there."""
+    place = _search(convert(value, table.dtype), table, False)
     return bool(place < len(table) and table[place] == value) != invert
 
 
 @placed
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> hal.Array:
     """Whether each element of `x1` equals some element of `x2`."""
-    values, table = _alike("isin", x1, x2)
+    values, table = as_operand(x1), as_operand(x2)
+    # No dtype holds both an int64 and a uint64, and none is needed.
+    if not all(isinstance(x, hal.Array) and x.dtype.kind in "iu" for x in (values, table)):
+        values, table = _alike("isin", values, table)
     return _map.elementwise(_is_in, BOOL, values, Whole(sort(table, axis=None)), bool(invert))
 
 

@@ -15,6 +15,7 @@ from halden.numpy._axes import Shape
 from halden.numpy._dtypes import BOOL, FLOAT64, INT64, DType, accumulator, convert, kind_of
 from halden.numpy._map import copy
 from halden.numpy._operands import as_array, as_operand, placed
+from halden.numpy._shortcuts import remembered
 
 Axes = int | tuple[int, ...] | None
 
@@ -50,7 +51,7 @@ def inexact(dtype: DType) -> DType:
     return dtype if kind_of(dtype) in "fc" else _dtypes.supported(FLOAT64)
 
 
-@placed
+@remembered
 def sum(
     x: Any, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> hal.Array:
@@ -59,7 +60,7 @@ def sum(
     return _with_ufunc(np.add, x, _total_dtype(x, dtype), axis, keepdims, 0)
 
 
-@placed
+@remembered
 def prod(
     x: Any, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> hal.Array:
@@ -68,27 +69,27 @@ def prod(
     return _with_ufunc(np.multiply, x, _total_dtype(x, dtype), axis, keepdims, 1)
 
 
-@placed
+@remembered
 def max(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> hal.Array:
     """The greatest element, or nan if there is one."""
     x = _numbers("max", x)
     return _with_ufunc(np.maximum, x, x.dtype, axis, keepdims)
 
 
-@placed
+@remembered
 def min(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> hal.Array:
     """The least element, or nan if there is one."""
     x = _numbers("min", x)
     return _with_ufunc(np.minimum, x, x.dtype, axis, keepdims)
 
 
-@placed
+@remembered
 def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> hal.Array:
     """Whether some element is not zero."""
     return _with_ufunc(np.maximum, _numbers("any", x), BOOL, axis, keepdims, False)
 
 
-@placed
+@remembered
 def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> hal.Array:
     """Whether no element is zero."""
     return _with_ufunc(np.minimum, _numbers("all", x), BOOL, axis, keepdims, True)
@@ -105,7 +106,7 @@ def _is_nonzero(value: Any) -> Any:
     return convert(value, BOOL)
 
 
-@placed
+@remembered
 def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> hal.Array:
     """How many elements are not zero."""
     x = _numbers("count_nonzero", x)
@@ -121,13 +122,13 @@ def _place_of(ufunc: np.ufunc, x: hal.Array, axis: int | None, keepdims: bool) -
     return _reduce.reduce(reducer, INT64, copy, (x,), x.shape, axes, keepdims)
 
 
-@placed
+@remembered
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> hal.Array:
     """The index of the first nan, or else of the first greatest element."""
     return _place_of(np.maximum, _numbers("argmax", x), axis, keepdims)
 
 
-@placed
+@remembered
 def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> hal.Array:
     """The index of the first nan, or else of the first least element."""
     return _place_of(np.minimum, _numbers("argmin", x), axis, keepdims)
@@ -150,7 +151,7 @@ def _average(
     return _reduce.reduce(reducer, dtype, function, operands, shape, axes, keepdims, divisor, empty)
 
 
-@placed
+@remembered
 def mean(
     x: Any, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> hal.Array:
@@ -173,12 +174,19 @@ def _squared_deviation(value: Any, centre: Any) -> Any:
 
 
 def _spread(
-    finish: Any, x: hal.Array, axis: Axes, correction: float, ddof: float, keepdims: bool
+    finish: Any,
+    x: hal.Array,
+    axis: Axes,
+    dtype: Any,
+    correction: float,
+    ddof: float,
+    keepdims: bool,
 ) -> hal.Array:
     if correction and ddof:
         raise ValueError("ddof and correction can't be provided simultaneously.")
-    axes, dtype = axes_among(x, axis), inexact(x.dtype)
-    held = accumulator(dtype)
+    axes, dtype = axes_among(x, axis), inexact(x.dtype) if dtype is None else _dtypes.checked(dtype)
+    held = accumulator(inexact(dtype))
+    held = np.result_type(held, 1j) if x.dtype.kind == "c" else held
     centre = _average(_reducers.mean, held, held, copy, (x,), axes, True)
     real = _dtypes.part(held), _dtypes.part(dtype)
     return _average(
@@ -188,18 +196,32 @@ def _spread(
 
 @placed
 def var(
-    x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+    ddof: float = 0,
 ) -> hal.Array:
     """The sum of squared deviations, over the count less `correction`, which is NumPy's `ddof`."""
-    return _spread(_reducers.mean, _numbers("var", x), axis, correction, ddof, keepdims)
+    return _spread(_reducers.mean, _numbers("var", x), axis, dtype, correction, ddof, keepdims)
 
 
 @placed
 def std(
-    x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
+    x: Any,
+    /,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+    ddof: float = 0,
 ) -> hal.Array:
     """The square root of `var`."""
-    return _spread(_reducers.root_mean, _numbers("std", x), axis, correction, ddof, keepdims)
+    return _spread(_reducers.root_mean, _numbers("std", x), axis, dtype, correction, ddof, keepdims)
 
 
 def _cumulative(
@@ -289,7 +311,8 @@ def reduce(
     axes = axes_among(x, axis)
     out = hal.empty(_reduce.reduced_shape(x.shape, axes, False), dtype)
     if x.size:
-        _reduce.reduce_into(out, _reducers.of_function(dtype), copy, (x,), axes, extra)
+        reducer = _reducers.of_function(dtype)
+        _reduce.Reduction(reducer, copy, (x,), axes, out.shape, dtype, extra).launch(out, (x,))
     else:
         out[...] = extra[1]
     return out

@@ -9,7 +9,7 @@ import halden as hal
 from halden.numpy import _dtypes, _gather, _indexing, _map
 from halden.numpy._axes import Ramp, Whole
 from halden.numpy._dtypes import INT32, convert
-from halden.numpy._operands import as_operand, placed
+from halden.numpy._operands import as_array, placed
 
 _LOW_HALF = np.uint64(0xFFFFFFFF)
 
@@ -31,13 +31,16 @@ def _updater(ufunc: np.ufunc) -> _map.Function:
     update = UPDATES[ufunc]
 
     def update_at(value: Any, table: Any, target: Any, rest: int) -> None:
-        update(table, target + rest, convert(value, table.dtype))
+        if target >= 0:
+            update(table, target + rest, convert(value, table.dtype))
 
     return update_at
 
 
 def _add_in_halves(value: Any, halves: Any, target: Any, rest: int, negate: bool) -> None:
     """Adds a 64-bit integer with 32-bit atomics. Whoever overflows the low half carries."""
+    if target < 0:
+        return
     bits = convert(value, np.dtype("uint64"))
     bits = -bits if negate else bits
     low, at = np.uint32(bits & _LOW_HALF), 2 * (target + rest)
@@ -55,11 +58,12 @@ def update_at(ufunc: np.ufunc, x: hal.Array, indices: Any, values: Any, /) -> No
         raise TypeError(f"first operand must be a halden Array, not {type(x).__name__}")
     if x.readonly:
         raise ValueError("output array is read-only")
-    values = as_operand(values)
-    _dtypes.require_numbers(f"{ufunc.__name__}.at", x.dtype)
-    ufunc.resolve_dtypes((x.dtype, _dtypes.result_type(x, values), x.dtype), casting="same_kind")
-    if not isinstance(values, hal.Array):
-        values = hal.array(np.asarray(values, _dtypes.promoted(x, values)))
+    values = as_array(values)
+    _dtypes.require_numbers(f"{ufunc.__name__}.at", x.dtype, values.dtype)
+    _indexing.check_assignable(values.dtype, x.dtype)
+    ufunc.resolve_dtypes((x.dtype, x.dtype, x.dtype))  # It refuses to subtract bools.
+    if x.dtype.kind == "c" and ufunc in (np.maximum, np.minimum):
+        raise TypeError(f"{ufunc.__name__}.at takes real numbers, not {x.dtype}")
     if x.itemsize == 1:  # No device has atomics so small.
         wide = _map.converted(x, INT32)
         update_at(ufunc, wide, indices, _map.converted(values, x.dtype))

@@ -7,6 +7,8 @@ import threading
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.random import SeedSequence
 from numpy.typing import DTypeLike
 
 import halden as hal
@@ -56,12 +58,20 @@ def _integer(rng: Any, least: Any, most: Any) -> Any:
     return np.int64(drawn).view(np.uint64) + half + least.view(np.uint64)
 
 
+def _widened(value: Any) -> Any:
+    return value.astype(np.float32) if value.dtype.itemsize == 2 else value
+
+
 def _scaled(value: Any, scale: Any, shift: Any) -> Any:
+    value = _widened(value)
     return convert(shift, value.dtype) + convert(scale, value.dtype) * value
 
 
 def _stretched(value: Any, low: Any, high: Any) -> Any:
-    return _scaled(value, convert(high, value.dtype) - convert(low, value.dtype), low)
+    """In halves, which is exact, so that the width of the range cannot overflow."""
+    value = _widened(value)
+    low, high = convert(low, value.dtype) / 2, convert(high, value.dtype) / 2
+    return 2 * (low + (high - low) * value)
 
 
 class Generator:
@@ -72,7 +82,8 @@ class Generator:
     """
 
     def __init__(self, seed: Any = None) -> None:
-        self._seed = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+        sequence = seed if isinstance(seed, SeedSequence) else SeedSequence(seed)
+        self._seed = sequence.generate_state(1, np.uint64)[0]
         #: The first stream that no array has used.
         self._stream = 0
 
@@ -169,7 +180,9 @@ class Generator:
         bounds = [as_operand(each) for each in ((0, low) if high is None else (low, high))]
         shape, wide = _shape(size, *bounds), np.dtype("uint64" if dtype.kind == "u" else "int64")
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        ends = []
+        if 0 in shape:
+            return hal.empty(shape, dtype)
+        ends: list[Any] = []
         for name, bound, less in zip(("low", "high"), bounds, (0, int(not endpoint)), strict=True):
             if isinstance(bound, hal.Array):
                 if bound.dtype.kind not in "iu":
@@ -190,9 +203,7 @@ class Generator:
     def permutation(self, x: Any, axis: int = 0, *, device: Any = None) -> hal.Array:
         """A copy of an array in a random order along an axis, or for an int, of `arange(x)`."""
         given = None if isinstance(x, (int, np.integer)) else as_array(x)
-        if given is not None and not given.ndim:
-            raise IndexError("x must be an integer or at least 1-dimensional")
-        count = max(x, 0) if given is None else np.size(given, axis)
+        count = max(x, 0) if given is None else given.shape[normalize_axis_index(axis, given.ndim)]
         order = _sorting.argsort(self.integers(2**64, size=count, dtype=np.uint64))
         return order if given is None else _indexing.take(given, order, axis)
 
@@ -224,5 +235,5 @@ def _shape(size: Any, *parameters: Any) -> tuple[int, ...]:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A generator for an int, a sequence of them, or None for fresh entropy. One is given back."""
+    """A generator for ints, a `SeedSequence`, or None for fresh entropy. One is given back."""
     return seed if isinstance(seed, Generator) else Generator(seed)
