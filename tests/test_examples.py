@@ -1,4 +1,4 @@
-"""The examples check themselves against NumPy, so running them on a device tests both."""
+"""The examples check their own results, so running them on a device tests both."""
 
 import importlib.util
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy
 from PIL import Image
 
 import halden as hal
@@ -22,6 +23,12 @@ SIZES = {
     "nbody": 45,
     "mandelbrot": 61,
 }
+#: The examples of the array library. Each compiles for seconds, so tests keep to these sizes.
+ARRAY_OPTIONS = {
+    "conjugate_gradients": ["--size=17"],
+    "molecular_dynamics": ["--size=500", "--steps=7"],
+    "option_pricing": ["--size=1001"],
+}
 RAMP = np.arange(12).reshape(3, 4) * 20
 
 
@@ -29,7 +36,7 @@ RAMP = np.arange(12).reshape(3, 4) * 20
 def modules():
     """Each example, loaded once so that its kernels are compiled once."""
     loaded = {}
-    for name in SIZES:
+    for name in (*SIZES, *ARRAY_OPTIONS):
         spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
         loaded[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(loaded[name])
@@ -85,6 +92,98 @@ def test_each_example_agrees_with_numpy(run, require_driver, driver, name):
 @pytest.mark.parametrize("name", SIZES)
 def test_each_example_takes_the_smallest_size(run, name):
     assert "with NumPy" in run(name, "--device=cpu", "--size=1")
+
+
+@pytest.mark.parametrize("name", ARRAY_OPTIONS)
+def test_each_array_example_passes_its_checks(run, name):
+    assert " agree" in run(name, "--device=cpu", *ARRAY_OPTIONS[name])
+
+
+@pytest.mark.parametrize(
+    ("driver", "name"),
+    # CI compiles for Vulkan, and has time only for the example with the most kinds of kernel.
+    [("vulkan", "molecular_dynamics"), *(("cuda", name) for name in ARRAY_OPTIONS)],
+)
+def test_array_examples_on_other_devices(run, require_driver, driver, name):
+    require_driver(driver)
+    assert " agree" in run(name, f"--device={driver}", *ARRAY_OPTIONS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "wrong", "message"),
+    [
+        ("conjugate_gradients", "conductivity", lambda x, y: 1 + x + y, "exact solution"),
+        ("molecular_dynamics", "kick", lambda atoms: atoms.velocity, "not conserved"),
+        ("option_pricing", "formulas", lambda: (13.0, 5.6, 6.0), "standard errors"),
+    ],
+)
+def test_an_array_example_fails_if_it_is_wrong(
+    run, modules, monkeypatch, name, part, wrong, message
+):
+    monkeypatch.setattr(modules[name], part, wrong)
+    with pytest.raises(SystemExit, match=message):
+        run(name, "--device=cpu", *ARRAY_OPTIONS[name])
+
+
+def test_conjugate_gradients_agrees_with_scipy(modules):
+    example, random, size = modules["conjugate_gradients"], np.random.default_rng(0), 17**2
+    factor = scipy.sparse.random_array((size, size), density=0.01, rng=random)
+    scale = scipy.sparse.diags_array(10 ** random.uniform(-1, 1, size))
+    matrix = (
+        (scale @ (factor @ factor.T + scipy.sparse.eye_array(size)) @ scale).tocsr().astype("f4")
+    )
+    b = random.standard_normal(size, "float32")
+    with hal.use("cpu"):
+        csr = example.CSR(*map(hal.array, (matrix.indptr, matrix.indices, matrix.data)))
+        diagonal = hal.array(matrix.diagonal())
+        x, iterations = example.solve(csr, diagonal, hal.array(b))
+        zero, _ = example.solve(csr, diagonal, hal.array(0 * b))
+    wanted = scipy.sparse.linalg.spsolve(matrix.astype(float), b)
+    np.testing.assert_allclose(x.numpy(), wanted, atol=1e-5 * abs(wanted).max())
+    assert iterations <= 50  # Without the preconditioner, it takes hundreds.
+    assert not zero.numpy().any()
+
+
+@pytest.mark.parametrize("count", [108, 500])
+def test_molecular_dynamics_agrees_with_scipy(modules, count):
+    """With two cells along an edge, the cells on both sides of an atom's own are the same one."""
+    example = modules["molecular_dynamics"]
+    with hal.use("cpu"):
+        atoms, box = example.crystal(count)
+        moved = atoms.position.numpy() + np.random.default_rng(0).uniform(-0.2, 0.2, (count, 3))
+        atoms = example.with_forces(hal.array((moved + 0.4) % box, "float32"), atoms.velocity, box)
+    position = atoms.position.numpy().astype(float)
+    i, j = scipy.spatial.cKDTree(position, boxsize=box).query_pairs(2.5, output_type="ndarray").T
+    offset = (position[i] - position[j] + box / 2) % box - box / 2
+    r = np.linalg.norm(offset, axis=1, keepdims=True)
+    push, force = (48 * r**-14 - 24 * r**-8) * offset, np.zeros_like(position)
+    np.add.at(force, i, push)
+    np.add.at(force, j, -push)
+    np.testing.assert_allclose(atoms.force.numpy(), force, rtol=1e-3, atol=1e-2)
+    energy = 4 * (r**-12 - r**-6 - 2.5**-12 + 2.5**-6).sum()
+    assert atoms.potential.numpy().sum() == pytest.approx(energy, rel=1e-5)
+
+
+def test_option_formulas_agree_with_scipy(modules):
+    """Integrates each payoff over the distribution of a weighted sum of the log prices."""
+    *prices, _ = modules["option_pricing"].formulas()
+    times = np.arange(1, 53) / 52
+    for price, weights in zip(prices, [np.eye(52)[-1], np.full(52, 1 / 52)], strict=True):
+        spread = 0.2 * np.sqrt(weights @ np.minimum.outer(times, times) @ weights)
+        average = scipy.stats.lognorm(spread, scale=100 * np.exp(0.03 * times @ weights))
+        assert price == pytest.approx(np.exp(-0.05) * average.expect(lambda s: s - 100, lb=100))
+
+
+def test_option_payoffs_agree_with_float64(modules):
+    normals = np.random.default_rng(0).standard_normal((52, 1001), "float32")
+    with hal.use("cpu"):
+        found = modules["option_pricing"].payoffs(hal.array(normals))
+    path = 100 * np.exp(0.03 / 52 + 0.2 / 52**0.5 * normals.astype(float)).cumprod(axis=0)
+    for payoff, price in zip(
+        found, [path[-1], scipy.stats.gmean(path), path.mean(axis=0)], strict=True
+    ):
+        wanted = np.exp(-0.05) * np.maximum(price - 100, 0)
+        np.testing.assert_allclose(payoff.numpy(), wanted, atol=2e-4)
 
 
 def test_heat_runs_as_a_program(run_command, tmp_path):

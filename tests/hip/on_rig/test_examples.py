@@ -5,8 +5,12 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-#: Those that run on whichever single device they are given.
-PORTABLE = [path for path in sorted(EXAMPLES.glob("*.py")) if '"--device"' in path.read_text()]
+SOURCES = {path: path.read_text() for path in sorted(EXAMPLES.glob("*.py"))}
+#: Those that run on whichever single device they are given. Those that use the array library are
+#: left out, because their dozens of kernels take too long to compile four times.
+PORTABLE = [
+    path for path, text in SOURCES.items() if '"--device"' in text and "halden.numpy" not in text
+]
 
 RUN_ALL = """
     import runpy, sys
