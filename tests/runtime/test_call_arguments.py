@@ -75,13 +75,24 @@ def test_elements_are_assigned_and_read_as_numbers(device):
         float(x[0])
 
 
-@pytest.mark.parametrize("other", [0, 0.0, np.int32(0), [0]])
-def test_comparing_an_array_raises_rather_than_compare_identities(device, other):
+def test_comparing_arrays_compares_their_values_and_a_set_their_identities(mock):
     x = hal.zeros(1, "int32")
-    for compare in (lambda: x[0] == other, lambda: x != other, lambda: x == x[:]):
-        with pytest.raises(TypeError, match=r"numpy\(\)"):
-            compare()
+    assert (bool(x == x[:]), bool(x == x[:] + 1)) == (True, False)
     assert len({x, x[:]}) == 2
+
+
+def test_an_array_is_refused_where_a_python_number_is_needed(mock):
+    x, one = ints(), hal.array(1)
+    for mistake in (
+        lambda: hal.queue().fill(x, one),
+        lambda: hal.synchronize(timeout=one),
+        lambda: hal.use(one).__enter__(),
+        lambda: hal.constant(one),
+        lambda: hal.zeros(hal.array(1.0)),
+        lambda: affine(x, x, 1, 1, over=hal.zeros((1, 1), "int32")),
+    ):
+        with pytest.raises(TypeError):
+            mistake()
 
 
 @hal.kernel

@@ -1,11 +1,11 @@
 """What `hal.Array` and `hal.fuse` ask of the library. The runtime imports no other part of it."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 
 import halden as hal
+import halden.numpy as namespace
 from halden.numpy import _dtypes, _elementwise, _products, _statistics
 from halden.numpy._elementwise import apply
 from halden.numpy._fusion import call_fused
@@ -13,9 +13,8 @@ from halden.numpy._indexing import assign, get_item, set_item
 from halden.numpy._operands import is_operand, placed
 from halden.numpy._printing import represent, to_text
 
-__all__ = ["assign", "call_fused", "get_item", "represent", "set_item", "to_text"]
+__all__ = ["assign", "call_fused", "get_item", "namespace", "represent", "set_item", "to_text"]
 
-namespace: Any = importlib.import_module("halden.numpy")
 _VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"
 _UFUNCS = {name: each.ufunc for name, each in vars(_elementwise).items() if hasattr(each, "ufunc")}
 

@@ -104,7 +104,9 @@ class Arithmetic:
         `host + x`, which is ours, and for `host += x`, which must update `host`. So only the
         instruction that is running can tell them apart.
         """
-        caller = sys._getframe(1)
+        caller = sys._getframe().f_back
+        if caller is None:
+            return -1.0
         opcode, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         is_plain = opcode == _COMPARE_OP or (opcode == _BINARY_OP and argument < _FIRST_IN_PLACE)
         return 1.0 if is_plain else -1.0

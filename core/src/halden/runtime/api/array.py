@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from halden.runtime.base.element_types import unshared
 from halden.runtime.base.layout import Layout, NotBasicError, check_view_dtype, dense
 from halden.runtime.base.mapped import host_bytes
 from halden.runtime.base.process import locked
-from halden.runtime.base.waiting import FOREVER, Deadline
+from halden.runtime.base.waiting import FOREVER, Deadline, this_thread
 from halden.runtime.commands import borrowing, creation, current, exporting, moves, transfer
 from halden.runtime.commands.residency import SharedStorage
 from halden.runtime.commands.slots import SlotStorage
@@ -31,6 +32,9 @@ from halden.runtime.ordering.work import lend_stream
 if TYPE_CHECKING:
     from halden.runtime.api.context import Context
     from halden.runtime.api.device import Device
+
+#: The modules of `WeakKeyDictionary` and `WeakSet`.
+_WEAK_TABLES = "weakref", "_weakrefset"
 
 
 class _Shared(Memory):
@@ -189,16 +193,28 @@ class Array(_Shared, Arithmetic):
     __slots__ = ("_reflexive",)
 
     def __repr__(self) -> str:
-        return self._text(library().represent)
+        # Debuggers and error messages call it, so it must neither raise nor use up an error.
+        outer = this_thread.peeking
+        try:
+            this_thread.peeking = True
+            return self._text(library().represent)
+        except Exception as error:
+            return self._summary(f", unreadable: {type(error).__name__}")
+        finally:
+            this_thread.peeking = outer
 
     def __str__(self) -> str:
         return self._text(library().to_text)
 
     def _text(self, show: Callable[[Array], str | None]) -> str:
+        return (self._has_values() and show(self)) or self._summary()
+
+    def _summary(self, remark: str = "") -> str:
+        return f"<Array {self._view.layout.describe()}, {self._state()}{remark}>"
+
+    def _has_values(self) -> bool:
         storage = self._view.storage
-        has_values = storage.keep_alive is not None and not isinstance(storage, SlotStorage)
-        text = show(self) if has_values else None
-        return text or f"<Array {self._view.layout.describe()}, {self._state()}>"
+        return storage.keep_alive is not None and not isinstance(storage, SlotStorage)
 
     def __format__(self, spec: str) -> str:
         if spec and self.shape:
@@ -249,9 +265,10 @@ class Array(_Shared, Arithmetic):
     def __eq__(self, other: object) -> Any:
         if other is not self:
             return library().binary("equal", self, other, other)
-        # Weak dictionaries find a key with `if x == x`, and so must do for any array.
-        storage = self._view.storage
-        if storage.keep_alive is None or isinstance(storage, SlotStorage):
+        # Weak references are compared with `if x == x`, which must hold for any array. The
+        # standard library's tables get that answer with no launch and no wait, also for a nan.
+        caller = sys._getframe().f_back
+        if not self._has_values() or (caller and caller.f_globals.get("__name__") in _WEAK_TABLES):
             return True
         result = library().self_equal(self)
         result._reflexive = True

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from halden.errors import DependencyError, DeviceLostError, KernelError
 from halden.runtime.base import fork
 from halden.runtime.base.process import log
+from halden.runtime.base.waiting import this_thread
 
 
 class Failure:
@@ -53,6 +54,8 @@ class Failure:
 
     def take(self, through_semaphore: bool = False) -> BaseException:
         """Settles this failure, and gives the exception that the waiter must raise."""
+        if this_thread.peeking:
+            return consequence(self.error)
         secondary = through_semaphore
         failure: Failure | None = self
         while failure is not None and not secondary:

@@ -17,6 +17,8 @@ class _ThreadState(threading.local):
     running: tuple[Any, ...] = ()
     #: True while the thread answers a running kernel.
     answering_kernel = False
+    #: True while its waits leave the errors that they raise for a later wait to raise again.
+    peeking = False
 
     def __init__(self) -> None:
         #: Its own queue on each device. This stands for the thread too, since ids are reused.

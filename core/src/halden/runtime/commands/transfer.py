@@ -92,6 +92,7 @@ def download(
 ) -> NDArray[Any]:
     """A C-contiguous array with the values of a view: `into` if it can take them, or a new one."""
     device, layout = queue.device, src.layout
+    scheduler.run_deferred(queue)
     use = src.use(device, READ, "the array")
     if not layout.size:
         return np.empty(layout.shape, layout.dtype)

@@ -102,7 +102,7 @@ def plain_view(device: DeviceState, value: Any) -> View | None:
         if elements and elements.place == (HOST if device.host_memory else device.info.dlpack):
             view = borrowed_view(device, elements, key)
             if library == "numpy":  # It makes a broadcast array read-only unless the user insists.
-                view.storage.readonly = readonly
+                view.storage.readonly, view.storage.writes_repeats = readonly, True
     return view
 
 

@@ -19,7 +19,8 @@ _MAX_READY = 1024
 _PATIENCE_SECONDS = 0.05
 
 
-def _run_deferred(queue: QueueState) -> None:
+def run_deferred(queue: QueueState) -> None:
+    """Queues what was put off, before a submission or a wait that would follow it."""
     if deferrals:
         for deferral in deferrals.copy():
             deferral._before_queue(queue)
@@ -31,7 +32,7 @@ def submit(*operations: Operation, throttle: bool = True) -> None:
     A caller that goes on to wait for them turns `throttle` off, so that its own timeout holds.
     """
     queue = operations[0].queue
-    _run_deferred(queue)
+    run_deferred(queue)
     device, stream = queue.device, queue.stream
     try:
         with locked():
@@ -151,7 +152,7 @@ def raise_if_skipped(operation: Pending) -> None:
 
 def wait_for_queue(queue: QueueState, deadline: Deadline) -> None:
     """Waits for all that is on a queue, and raises its error."""
-    _run_deferred(queue)
+    run_deferred(queue)
     if not (queue.held or queue.ready or holds_lock()) and queue.sent == queue.serial:
         wait_for_serial(queue, queue.sent, deadline)
         return

@@ -74,12 +74,14 @@ class Block(AccessLog):
 class Storage:
     """One user's hold on a block, from allocation to release."""
 
-    __slots__ = ("__weakref__", "block", "device", "keep_alive", "readonly")
+    __slots__ = ("__weakref__", "block", "device", "keep_alive", "readonly", "writes_repeats")
 
     def __init__(self, device: DeviceState, block: Block, keep_alive: KeepAlive) -> None:
         self.device, self.block = device, block
         self.keep_alive: KeepAlive | None = keep_alive
         self.readonly = False
+        #: Whether its broadcast views may be written, as NumPy's are if their user insists.
+        self.writes_repeats: bool = False
 
     def free(self) -> None:
         """Takes no lock, so a finalizer may call it."""
@@ -93,7 +95,7 @@ class Storage:
     def alias(self, name: str = "the array") -> Storage:
         """The same memory, through a storage that freeing this one does not reach."""
         storage = Storage(self.device, self.block, self.check_live(name))
-        storage.readonly = self.readonly
+        storage.readonly, storage.writes_repeats = self.readonly, self.writes_repeats
         return storage
 
     def home(self, device: DeviceState | None) -> DeviceState:
@@ -137,7 +139,7 @@ class View:
                 deferral._before_use(storage, mode is not READ)
         use = self._reading if mode is READ else self._writing
         if use is None or storage.device is not device or storage.keep_alive is None:
-            if mode and self.layout.repeats:
+            if mode and self.layout.repeats and not storage.writes_repeats:
                 raise ValueError(f"{name} is broadcast, so it is read-only, and would be written")
             use = storage.use(self, device, mode, name)
             if not use.repeatable:
