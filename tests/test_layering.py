@@ -4,6 +4,7 @@ No files import each other in a circle, even inside functions or for annotations
 """
 
 import ast
+import functools
 import graphlib
 import itertools
 import re
@@ -14,16 +15,22 @@ from pathlib import Path
 
 import pytest
 
+import halden as hal
+
 ROOT = Path(__file__).parents[1]
 CORE = ROOT / "core/src/halden"
 PLUGINS = sorted(ROOT.glob("plugins/*/src/halden_*"))
 #: Backends that ship inside the core, and get no privilege from that.
 INNER_PLUGINS = [CORE / "testing/mock", CORE / "cli/template"]
+#: The layer of `halden` itself, and of the names that it exports.
+PACKAGE = 4
 LAYERS = {
     "_build": 0, "errors": 0, "locks": 0, "records": 0, "settings": 0,
     "compiler": 1, "backend": 2, "runtime": 3,
+    "numpy": 5, "testing": 6, "cli": 6, "__main__": 6,
 }  # fmt: skip
-TOP = max(LAYERS.values()) + 1
+#: The one import that goes the other way: it gives arrays their operators and methods.
+SEAM = "halden.runtime.api.seam", "halden.numpy._methods"
 #: A folder of `halden.runtime` may import from those of a lower or equal rank.
 RUNTIME_RANKS = {
     "base": 0, "ordering": 1, "memory": 2, "commands": 3, "api": 4,
@@ -57,10 +64,15 @@ def modules(package):
     return {module_name(path): ast.parse(path.read_text(encoding="utf-8")) for path in paths}
 
 
+@functools.cache
+def names_by_module(package):
+    return {module: list(imported_names(tree)) for module, tree in modules(package).items()}
+
+
 def imports(package):
     """Each module with each dotted name that it imports, inside functions too."""
-    for module, tree in modules(package).items():
-        yield from ((module, name) for name, _ in imported_names(tree))
+    for module, names in names_by_module(package).items():
+        yield from ((module, name) for name, _ in names)
 
 
 def within(name, package):
@@ -68,7 +80,7 @@ def within(name, package):
 
 
 def layer(name):
-    return LAYERS.get(f"{name}.".split(".")[1], TOP)
+    return LAYERS.get(f"{name}.".split(".")[1], PACKAGE)
 
 
 def import_graph(*packages):
@@ -77,13 +89,13 @@ def import_graph(*packages):
     `from package import module` leads to that module alone, and not to the package's `__init__`,
     which is therefore free to re-export its submodules.
     """
-    trees = {name: tree for package in packages for name, tree in modules(package).items()}
-    graph = {module: set() for module in trees}
-    for module, tree in trees.items():
-        for name, typing_only in imported_names(tree):
-            source = name if name in trees else name.rpartition(".")[0]
+    files = {name: found for each in packages for name, found in names_by_module(each).items()}
+    graph = {module: set() for module in files}
+    for module, names in files.items():
+        for name, typing_only in names:
+            source = name if name in files else name.rpartition(".")[0]
             excused = typing_only and all(within(end, PUBLIC_CLASSES) for end in (module, source))
-            if source in trees and not excused:
+            if source in files and not excused and (module, source) != SEAM:
                 graph[module].add(source)
     return graph
 
@@ -147,8 +159,52 @@ def test_runtime_folders_import_only_from_those_before_them():
 
 def test_core_layers_import_only_upwards():
     inner = [(module, name) for module, name in imports(CORE) if within(name, "halden")]
-    assert {layer(module) for module, _ in inner} == {*LAYERS.values(), TOP}
-    assert [(module, name) for module, name in inner if layer(name) > layer(module)] == []
+    assert {module for module in names_by_module(CORE) if layer(module) == PACKAGE} == {"halden"}
+    assert {layer(module) for module, _ in inner} == {*LAYERS.values(), PACKAGE}
+    assert [(module, name) for module, name in inner if layer(name) > layer(module)] == [SEAM]
+
+
+def private_uses(tree):
+    """What a module takes from `halden`, or from any object but `self`, that is not public."""
+    public = {"halden", *(f"halden.{name}" for name in hal.__all__)}
+    found = [
+        name
+        for name, _ in imported_names(tree)
+        if name.startswith("halden") and name not in public and not within(name, "halden.numpy")
+    ]
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name("hal"), name) if name not in hal.__all__:
+                found.append(ast.unparse(node))
+            case ast.Attribute(ast.Name("self")):
+                pass
+            case ast.Attribute(_, name) | ast.Call(
+                ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]
+            ) if re.fullmatch(r"_\w*[^_]", name):
+                found.append(ast.unparse(node))
+    return found
+
+
+def test_the_array_library_uses_only_public_names():
+    trees = modules(CORE / "numpy")
+    assert SEAM[1] in trees
+    assert [(module, use) for module, tree in trees.items() for use in private_uses(tree)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from halden.runtime.api.array import Array",
+        "from halden import runtime",
+        "import halden.backend",
+        "hal.runtime.api",
+        "x._view",
+        "self.array._view",
+        "getattr(x, '_view', None)",
+    ],
+)
+def test_a_planted_private_use_is_found(line):
+    assert len(private_uses(ast.parse(line))) == 1
 
 
 def test_the_build_is_chosen_before_anything_else_is_imported():
@@ -180,7 +236,7 @@ def test_a_plugin_imports_only_the_public_backend_package(package):
 def test_the_conformance_suite_uses_only_the_public_api():
     inner = [pair for pair in imports(CORE / "testing/conformance") if within(pair[1], "halden")]
     assert inner
-    public = TOP, LAYERS["backend"]
+    public = PACKAGE, LAYERS["backend"], LAYERS["numpy"], LAYERS["testing"]
     assert [pair for pair in inner if layer(pair[1]) not in public or "._" in pair[1]] == []
 
 
@@ -201,7 +257,7 @@ def test_a_package_declares_what_it_imports(package):
         assert declared & {name.lower().replace("_", "-") for name in names}, top
 
 
-def test_importing_and_decorating_load_no_vendor_library(run_child):
+def test_importing_and_decorating_load_no_vendor_library_and_no_array_library(run_child):
     output = run_child(
         """
         import importlib, sys
@@ -210,6 +266,10 @@ def test_importing_and_decorating_load_no_vendor_library(run_child):
         @hal.kernel
         def clear(x):
             x[hal.global_id(0)] = 0
+
+        @hal.fuse
+        def double(x):
+            return 2 * x
 
         for name in sys.argv[1:]:
             importlib.import_module(name)
@@ -221,3 +281,4 @@ def test_importing_and_decorating_load_no_vendor_library(run_child):
     loaded = {name.partition(".")[0] for name in output.stdout.split()}
     assert "halden_cpu" in loaded
     assert not loaded & {"cuda", "llvmlite", "mpi4py", "pytest", "rocm"}
+    assert "halden.numpy" not in output.stdout.split()

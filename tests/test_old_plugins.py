@@ -13,8 +13,10 @@ COMMIT = "1bc11049f3497431cf382caa75eb16e36760b88a"
 #: The parts of the suite about the interface, and some of what the language has gained since. The
 #: rest is mostly about generated code, and slow.
 PARTS = "allocators buffers command_buffers dispatches events launches queues streams transfers"
-PARTS += " kernel_arguments kernel_random kernel_values"
+PARTS += " kernel_arguments kernel_random kernel_values numpy"
 SELECTION = " or ".join(f"test_{part}.py" for part in PARTS.split())
+#: Lavapipe compiles much faster with narrow subgroups, and without its optimiser.
+QUICK = {"LP_NATIVE_VECTOR_WIDTH": 128, "GALLIVM_PERF": "nopt"}
 
 
 @pytest.mark.timeout(900)
@@ -32,7 +34,7 @@ def test_an_old_plugin_conforms(name, run_command, require_driver, require_progr
     (old / "sitecustomize.py").write_text(f"import sys; sys.path.insert(0, {str(old)!r})\n")
 
     def python(*arguments):
-        env = {"PYTHONPATH": os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")])}
+        env = {"PYTHONPATH": os.pathsep.join([str(old), os.environ.get("PYTHONPATH", "")]), **QUICK}
         return run_command(sys.executable, *arguments, cwd=tmp_path, env=env, timeout=850).stdout
 
     loaded = python("-c", f"import halden_{name} as plugin; print(plugin.__file__)")
