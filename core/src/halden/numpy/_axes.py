@@ -4,6 +4,7 @@ An operand is an array, a number, a `Ramp` or a `Whole`. All but the last are br
 reads any of them in a kernel. Planning needs only their `pattern`, so plans can be remembered.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,7 +56,8 @@ def load_all(operands: Any, index: Any) -> Any:
     return tuple(load(each, index) for each in operands)
 
 
-def dense_strides(shape: Sequence[int], itemsize: int) -> Shape:
+@functools.lru_cache(maxsize=4096)
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -175,9 +177,13 @@ def group_size(largest: int = 256) -> int:
 
 
 def unravel(number: Any, shape: Any) -> Any:
-    """In a kernel, the index of the element with a number."""
+    """In a kernel, the index of the element with a number.
+
+    The library's kernels are written so that nothing in them needs a check, as a division by zero
+    would. A single check doubles a kernel's code, and takes several times as long to compile.
+    """
     index: Any = ()
     for extent in shape[:0:-1]:
-        index = (number % extent, *index)
-        number //= extent
+        number, rest = divmod(number, max(extent, 1))
+        index = (rest, *index)
     return (number, *index)

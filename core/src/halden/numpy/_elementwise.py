@@ -53,6 +53,14 @@ def _expm1(x: Any) -> Any:
     return np.where(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)
 
 
+def _tanh(x: Any) -> Any:
+    """At an infinity, the standard gives the zero the sign of the imaginary part, unlike NumPy."""
+    y = np.tanh(x)
+    if x.dtype.kind != "c":
+        return y
+    return np.where(np.isinf(x.real) & (np.signbit(y.imag) != np.signbit(x.imag)), np.conj(y), y)
+
+
 def _half_power(x: Any) -> Any:
     """Of -0 and -inf, the standard asks for the power, where NumPy gives the square root."""
     if x.dtype.kind == "c":
@@ -67,6 +75,7 @@ _STAND_INS: dict[np.ufunc, Callable[..., Any]] = {
     np.logaddexp: _logaddexp,
     np.nextafter: _nextafter,
     np.expm1: _expm1,
+    np.tanh: _tanh,
 }
 #: What `x ** n` of floats is, for a number `n`. Each is much cheaper, and NumPy uses them too.
 _POWERS: dict[complex, Any] = {2: np.square, 1: np.positive, -1: np.reciprocal, 0.5: _half_power}

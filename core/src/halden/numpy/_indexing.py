@@ -14,6 +14,10 @@ from halden.numpy._gather import Selection
 from halden.numpy._operands import as_array, is_foreign, is_here, placed
 
 _ALL = slice(None)
+_VIEW_MISMATCH = "could not broadcast input array from shape {} into shape {}"
+_SELECTION_MISMATCH = (
+    "shape mismatch: value array of shape {} could not be broadcast to indexing result of shape {}"
+)
 
 
 def broadcast(x: hal.Array, shape: Shape) -> hal.Array | None:
@@ -27,13 +31,12 @@ def broadcast(x: hal.Array, shape: Shape) -> hal.Array | None:
     return x.as_strided(shape, [0] * extra + steps)
 
 
-def _fitted(values: hal.Array, shape: Shape) -> hal.Array:
+def _fitted(values: hal.Array, shape: Shape, message: str = _VIEW_MISMATCH) -> hal.Array:
     """The right side of an assignment, which may have more axes of length 1."""
     extra = max(values.ndim - len(shape), 0)
     view = broadcast(values[(0,) * extra], shape) if set(values.shape[:extra]) <= {1} else None
     if view is None:
-        given, wanted = shape_text(values.shape), shape_text(shape)
-        raise ValueError(f"could not broadcast input array from shape {given} into shape {wanted}")
+        raise ValueError(message.format(shape_text(values.shape), shape_text(shape)))
     return view
 
 
@@ -251,15 +254,15 @@ def set_item(x: hal.Array, key: Any, values: Any) -> None:
         rest = x.shape[axis + mask.ndim :]
         # If every chosen element gets the same, nobody needs to wait for their number.
         if values.ndim <= len(rest) or (values.size == 1 and values.ndim <= len(rest) + 1):
-            word = _gather.word_for(x)
-            old, new = _gather.as_words(x, word), _gather.as_words(_fitted(values, rest), word)
+            word, values = _gather.word_for(x), _fitted(values, rest, _SELECTION_MISMATCH)
+            old, new = _gather.as_words(x, word), _gather.as_words(values, word)
             chosen = _map.apart(mask, x)[(..., *[None] * (len(rest) + 1))]
             _map.launch(_overwrite, [old], [old, chosen, new])
             return
     advanced = [part for part, _ in parts if getattr(part, "ndim", 0)]
     selection = selection_of(x, tuple(part for part, _ in parts))
     distinct = all(map(_is_mask, advanced))
-    _gather.scatter(selection, _fitted(values, selection.shape), distinct)
+    _gather.scatter(selection, _fitted(values, selection.shape, _SELECTION_MISMATCH), distinct)
 
 
 @placed

@@ -10,6 +10,7 @@ from halden.numpy import _axes
 from halden.numpy._axes import Pattern, Shape, Window, load_all, pattern, viewed
 from halden.numpy._dtypes import DType, convert
 from halden.numpy._operands import this_thread
+from halden.numpy._shortcuts import Launch, Step
 
 #: In the kernel language, from an element of each operand. It must be the same object each time.
 Function: TypeAlias = Callable[..., Any]
@@ -17,7 +18,7 @@ Launches: TypeAlias = list[tuple[Shape, list[Window]]]
 
 
 @functools.lru_cache(maxsize=2048)
-def kernel_for(function: Function, name: str = "") -> hal.Kernel:
+def kernel_for(function: Function) -> hal.Kernel:
     """The function gives a value for each output: a tuple unless there is one."""
 
     def elementwise(outs: Any, operands: Any) -> None:
@@ -27,7 +28,7 @@ def kernel_for(function: Function, name: str = "") -> hal.Kernel:
             for out, value in zip(outs, values if len(outs) > 1 else (values,)):  # noqa: B905
                 out[index[: out.ndim]] = convert(value, out.dtype)
 
-    elementwise.__name__ = name or function.__name__.strip("_")
+    elementwise.__name__ = function.__name__.strip("_")
     return hal.kernel(elementwise, checked=False)
 
 
@@ -72,7 +73,7 @@ def allocate(result: Result, dtype: DType) -> hal.Array:
     out = hal.empty(result.shape, dtype)
     if result.order is None:
         return out
-    steps = _axes.dense_strides([result.shape[axis] for axis in result.order], dtype.itemsize)
+    steps = _axes.dense_strides(tuple(result.shape[axis] for axis in result.order), dtype.itemsize)
     strides = dict(zip(result.order, steps, strict=True))
     return out.as_strided(result.shape, [strides.get(axis, 0) for axis in range(out.ndim)])
 
@@ -88,21 +89,31 @@ def launch(function: Function, outs: Sequence[hal.Array], operands: Sequence[Any
         kernel(arguments[:count], arguments[count:], over=over)
 
 
-def takes_as_they_are(out: hal.Array, operands: Sequence[Any]) -> bool:
-    """Whether `launch` would call its kernel once with just these, over the output's size."""
-    launches = _launches(out.shape, tuple(map(pattern, (out, *operands))))
-    return len(launches) == 1 and len(launches[0][0]) == 1 and not any(launches[0][1])
-
-
 def elementwise(function: Function, dtype: DType, *operands: Any) -> hal.Array:
     """A new array of `function` of the elements of the broadcast operands."""
     result = result_of(tuple(map(pattern, operands)))
+    out = _compute(function, dtype, result, operands)
+    if this_thread.steps is not None:
+        patterns = (
+            (result.shape, _axes.dense_strides(result.shape, dtype.itemsize), True),
+            *map(pattern, operands),
+        )
+        launches, only = _launches(result.shape, patterns), None
+        if len(launches) == 1 and result.order is None:
+            over, windows = launches[0]
+            views = windows if any(windows) else None
+            only = Launch(kernel_for(function), result.shape, dtype, views, (), over, 0)
+        again = functools.partial(_compute, function, dtype, result)
+        this_thread.steps.append(Step(out, operands, again, only))
+    return out
+
+
+def _compute(function: Function, dtype: DType, result: Result, operands: Any) -> hal.Array:
     recorder = this_thread.recorder
-    if recorder is not None and recorder.takes(result.shape, operands):
-        promised: hal.Array = recorder.map(function, result.shape, dtype, operands)
-        return promised
-    out = allocate(result, dtype)
-    launch(function, (out,), operands)
+    out: hal.Array | None = recorder and recorder.map(function, result.shape, dtype, operands)
+    if out is None:
+        out = allocate(result, dtype)
+        launch(function, (out,), operands)
     return out
 
 
@@ -114,9 +125,19 @@ def elementwise_into(out: hal.Array, function: Function, *operands: Any) -> hal.
             f"non-broadcastable output operand with shape {_axes.shape_text(out.shape)} doesn't "
             f"match the broadcast shape {_axes.shape_text(shape)}"
         )
+    _update(function, (*operands, out))
+    if this_thread.steps is not None:
+        again = functools.partial(_update, function)
+        this_thread.steps.append(Step(out, (*operands, out), again, None))
+    return out
+
+
+def _update(function: Function, arguments: tuple[Any, ...]) -> hal.Array:
+    """The last argument is the output."""
+    out: hal.Array = arguments[-1]
     if out.readonly:
         raise ValueError("output array is read-only")
-    recorder = this_thread.recorder
+    operands, recorder = arguments[:-1], this_thread.recorder
     if recorder is None or not recorder.update(out, function, operands):
         launch(function, (out,), [x if x is out else apart(x, out) for x in operands])
     return out

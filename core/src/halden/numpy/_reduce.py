@@ -18,10 +18,11 @@ import halden as hal
 from halden.numpy import _axes
 from halden.numpy._axes import Axis, Pattern, Shape, Window, load_all, pattern, unravel, viewed
 from halden.numpy._dtypes import DType, convert
-from halden.numpy._map import Function
+from halden.numpy._map import Function, copy, result_of
 from halden.numpy._operands import this_thread
+from halden.numpy._shortcuts import Launch, Step
 
-#: A work item reads so many elements at once, and combines them in pairs.
+#: A work item has so many reads in flight, and combines them before it adds them to its state.
 _BATCH = 8
 _ROUNDS = 16
 #: The group that takes a short row.
@@ -51,17 +52,16 @@ class Reducer:
     of_row: Callable[[Any], Any] | None = None
 
 
-def _in_pairs(combine: Any, states: Any, extra: Any) -> Any:
-    if len(states) == 1:
-        return states[0]
-    half = len(states) // 2
-    left, right = _in_pairs(combine, states[:half], extra), _in_pairs(combine, states[half:], extra)
-    return combine(left, right, extra)
+def total(state: Any, extra: Any) -> Any:
+    """The plainest `finish`."""
+    return state[0]
 
 
 @functools.lru_cache(maxsize=2048)
-def _kernel(reducer: Reducer, function: Function | None, grouped: bool, last: bool) -> hal.Kernel:
-    """Without a function, the operands are the states from the launch before."""
+def _kernel(
+    reducer: Reducer, function: Function | None, grouped: bool, parted: bool, last: bool
+) -> hal.Kernel:
+    """Without a function, the operands are states. Unless it is the `last`, so are the outputs."""
     combine, merge, identity = reducer.combine, reducer.merge, reducer.identity
 
     def read(operands: Any, index: Any) -> Any:
@@ -74,8 +74,10 @@ def _kernel(reducer: Reducer, function: Function | None, grouped: bool, last: bo
 
     def take(state: Any, read_at: Any, k: int, end: int, step: int, extra: Any) -> Any:
         while k + (_BATCH - 1) * step < end:
-            batch = tuple(read_at(k + j * step) for j in tuple(range(_BATCH)))
-            state = combine(state, _in_pairs(combine, batch, extra), extra)
+            batch = state if identity is None else identity
+            for j in range(_BATCH):
+                batch = combine(batch, read_at(k + j * step), extra)
+            state = batch if identity is None else combine(state, batch, extra)
             k += _BATCH * step
         while k < end:
             state = combine(state, read_at(k), extra)
@@ -83,11 +85,13 @@ def _kernel(reducer: Reducer, function: Function | None, grouped: bool, last: bo
         return state
 
     def write(outs: Any, index: Any, state: Any, extra: Any) -> None:
+        """An output may lack the first axis, if there is only one part."""
         if last:
-            outs[0][index[1:]] = convert(reducer.finish(state, extra), outs[0].dtype)
+            value = convert(reducer.finish(state, extra), outs[0].dtype)
+            outs[0][index[len(index) - outs[0].ndim :]] = value
         else:
             for out, value in zip(outs, state):  # noqa: B905
-                out[index] = value
+                out[index[len(index) - out.ndim :]] = value
 
     def by_items(outs: Any, operands: Any, length: int, run: int, extra: Any) -> None:
         index = hal.global_id()
@@ -107,10 +111,7 @@ def _kernel(reducer: Reducer, function: Function | None, grouped: bool, last: bo
         assert merge is not None
         assert identity is not None
         me, size = hal.local_id(0), hal.group_size(0)
-        if last:
-            index = (0, *unravel(hal.group_id(0), outs[0].shape)[: outs[0].ndim])
-        else:
-            index = unravel(hal.group_id(0), outs[0].shape)
+        index = unravel(hal.group_id(0), outs[0].shape if parted else (1, *outs[0].shape))
         first = index[0] * run
         end = min(first + run, length)
         state = take(
@@ -143,8 +144,8 @@ class _Level(NamedTuple):
     run: int
     #: The number of states that they give, or 0 if they give the result.
     states: int
-    #: The shape of each, and the windows of the outputs and then of the operands.
-    launches: list[tuple[Shape, list[Window]]]
+    #: The groups or items of each, and the windows of the outputs and then of the operands.
+    launches: list[tuple[int | Shape, list[Window]]]
 
 
 def _cut(along: Axis, kept: list[Axis], lead: int, group: int, units: int) -> tuple[int, int]:
@@ -165,7 +166,12 @@ def _cut(along: Axis, kept: list[Axis], lead: int, group: int, units: int) -> tu
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    reducer: Reducer, patterns: tuple[Pattern, ...], reduced: Shape, size: int, device: hal.Device
+    reducer: Reducer,
+    patterns: tuple[Pattern, ...],
+    reduced: Shape,
+    out: Shape,
+    size: int,
+    device: hal.Device,
 ) -> list[_Level]:
     """For results of `size` bytes, in C order. Steps are those of the operands, then the result."""
     shape = _axes.common_shape(patterns)
@@ -176,7 +182,7 @@ def _plan(
     across = [axis for number, axis in enumerate(axes) if number not in reduced]
     group = _axes.group_size() if reducer.merge else 0
     sizes, levels = [dtype.itemsize for dtype in reducer.dtypes], []
-    lead = _axes.largest(patterns)
+    lead, dense = _axes.largest(patterns), (out, _axes.dense_strides(out, size))
     while True:
         if reducer.merge is reducer.combine:
             along = _axes.in_memory_order(along, lead)
@@ -187,7 +193,7 @@ def _plan(
         parts = -(-axis.extent // run)
         last = parts == 1 and not outer
         # The states lie in the order of the launch, part by part.
-        part, *places = _axes.dense_strides([parts, *(each.extent for each in kept)], 1)
+        part, *places = _axes.dense_strides((parts, *(each.extent for each in kept)), 1)
         place = {id(each): step for each, step in zip(kept, places, strict=True)}
 
         def of_states(step: int, result_step: int = 0) -> Shape:
@@ -204,12 +210,15 @@ def _plan(
             windows: list[Window] = []
             for n in range(outs):
                 steps = tuple(each.steps[n] for each in rest)
-                whole = (extents, steps) if last else ((parts, *extents), (part * sizes[n], *steps))
-                windows.append((*whole, offsets[n]))
+                view = (parts, *extents), (0 if last else part * sizes[n], *steps), offsets[n]
+                # With several levels, the last has an axis for its one part, to share their kernel.
+                if last and not levels:
+                    view = extents, steps, offsets[n]
+                windows.append(None if last and view == (*dense, 0) else view)
             reading = Axis(axis.extent, (0,) * outs + axis.steps)
             order = [*rest, reading] if items else [reading, *rest]
             windows += [_axes.window(p, order, n, offsets[n]) for n, p in enumerate(patterns, outs)]
-            launches.append(((parts, *extents), windows))
+            launches.append((parts * math.prod(extents) if items else (parts, *extents), windows))
         levels.append(_Level(items, axis.extent, run, 0 if last else parts * part, launches))
         if last:
             return levels
@@ -219,28 +228,78 @@ def _plan(
         patterns, lead = tuple(((parts * part,), (each,), True) for each in sizes), 0
 
 
-def reduce_into(
-    out: hal.Array, reducer: Reducer, function: Function, operands: Any, axes: Shape, extra: Any
-) -> None:
-    """`out` is contiguous, and has an element for each index of the other axes."""
-    patterns = tuple(map(pattern, operands))
-    if reducer.indexed:
-        operands = *operands, _axes.positions(_axes.common_shape(patterns), axes)
-        patterns = *patterns, pattern(operands[-1])
-    first: Function | None = function
-    for group, length, run, states, launches in _plan(
-        reducer, patterns, axes, out.itemsize, hal.device()
-    ):
-        outs = [hal.empty(states, dtype) for dtype in reducer.dtypes] if states else [out]
-        kernel, count = _kernel(reducer, first, group > 0, not states), len(outs)
-        for shape, windows in launches:
-            arguments = viewed((*outs, *operands), windows)
-            given = arguments[:count], arguments[count:], length, run, extra
-            if group:
-                kernel(*given, groups=math.prod(shape), group_size=group)
-            else:
-                kernel(*given, over=shape)
-        operands, first = outs, None
+def _kernels(
+    reducer: Reducer, function: Function, first: Any, dtype: DType, levels: list[_Level]
+) -> list[hal.Kernel]:
+    """Where elements and results are states already, one kernel serves every level."""
+    plain = function is copy and reducer.dtypes == (first.dtype,) and not reducer.indexed
+    finishes = reducer.finish is not total or reducer.dtypes != (dtype,)
+    return [
+        _kernel(
+            reducer,
+            None if plain or number else function,
+            level.group > 0,
+            level.group > 0 and len(levels) > 1,
+            finishes and not level.states,
+        )
+        for number, level in enumerate(levels)
+    ]
+
+
+class Reduction:
+    """A reduction that is planned for operands of some types and layouts, on the current device.
+
+    Calling it gives a new array. `shape` has an element for each index of the other axes.
+    """
+
+    def __init__(
+        self,
+        reducer: Reducer,
+        function: Function,
+        operands: Sequence[Any],
+        axes: Shape,
+        shape: Shape,
+        dtype: DType,
+        extra: Any,
+    ) -> None:
+        self.reducer, self.function, self.axes = reducer, function, axes
+        self.shape, self.dtype, self.extra = shape, dtype, extra
+        patterns = tuple(map(pattern, operands))
+        self.terms = result_of(patterns).shape
+        self._more = (_axes.positions(self.terms, axes),) if reducer.indexed else ()
+        patterns += tuple(map(pattern, self._more))
+        self._levels = _plan(reducer, patterns, axes, shape, dtype.itemsize, hal.device())
+        self._kernels = _kernels(reducer, function, operands[0], dtype, self._levels)
+
+    def __call__(self, operands: tuple[Any, ...]) -> hal.Array:
+        recorder = this_thread.recorder
+        out: hal.Array | None = recorder and recorder.reduce(self, operands)
+        if out is None:
+            out = hal.empty(self.shape, self.dtype)
+            self.launch(out, operands, self.extra)
+        return out
+
+    def launch(self, out: hal.Array, operands: tuple[Any, ...], extra: Any) -> None:
+        operands += self._more
+        for kernel, level in zip(self._kernels, self._levels, strict=True):
+            group, length, run, states, launches = level
+            outs = [hal.empty(states, dtype) for dtype in self.reducer.dtypes] if states else [out]
+            for count, windows in launches:
+                arguments = viewed((*outs, *operands), windows)
+                given = arguments[: len(outs)], arguments[len(outs) :], length, run, extra
+                if group:
+                    kernel(*given, groups=count, group_size=group)
+                else:
+                    kernel(*given, over=count)
+            operands = tuple(outs)
+
+    def only_launch(self) -> Launch | None:
+        group, length, run, _, launches = self._levels[0]
+        if len(self._levels) > 1 or len(launches) > 1 or self._more:
+            return None
+        (count, windows), rest = launches[0], (length, run, self.extra)
+        views = windows if any(windows) else None
+        return Launch(self._kernels[0], self.shape, self.dtype, views, rest, count, group)
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
@@ -273,11 +332,8 @@ def reduce(
                 else f"zero-size array to reduction operation {reducer.name} which has no identity"
             )
         return hal.full(result, np.array(empty or 0).astype(dtype), dtype)
-    recorder = this_thread.recorder
-    if recorder is not None and recorder.takes(shape, operands):
-        step = reducer, function, operands, shape, axes, extra
-        promised: hal.Array = recorder.reduce(result, dtype, *step)
-        return promised
-    out = hal.empty(result, dtype)
-    reduce_into(out, reducer, function, operands, axes, extra)
+    reduction = Reduction(reducer, function, operands, axes, result, dtype, extra)
+    out = reduction(tuple(operands))
+    if this_thread.steps is not None:
+        this_thread.steps.append(Step(out, tuple(operands), reduction, reduction.only_launch()))
     return out

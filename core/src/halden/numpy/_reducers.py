@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from halden.numpy._dtypes import DType, accumulator, convert, kind_of
-from halden.numpy._reduce import Reducer
+from halden.numpy._reduce import Reducer, total
 from halden.numpy._scan import Scanner
 
+_NAMES: dict[np.ufunc, str] = {np.add: "sum", np.multiply: "prod"}
 _OF_ROW: dict[np.ufunc, Any] = {
     np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min,
 }  # fmt: skip
@@ -24,10 +25,6 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
         return dtype.type(np.iinfo(dtype).max if ufunc is np.minimum else np.iinfo(dtype).min)
     far = math.inf if ufunc is np.minimum else -math.inf
     return dtype.type(complex(far, far) if dtype.kind == "c" else far)
-
-
-def total(state: Any, extra: Any) -> Any:
-    return state[0]
 
 
 def mean(state: Any, count: Any) -> Any:
@@ -53,7 +50,14 @@ def of_ufunc(ufunc: np.ufunc, dtype: DType, finish: Any = total) -> Reducer:
 
     identity = (_identity(ufunc, held),)
     return Reducer(
-        ufunc.__name__, (held,), start, combine, finish, combine, identity, of_row=_OF_ROW[ufunc]
+        _NAMES.get(ufunc, ufunc.__name__),
+        (held,),
+        start,
+        combine,
+        finish,
+        combine,
+        identity,
+        of_row=_OF_ROW[ufunc],
     )
 
 
@@ -97,7 +101,7 @@ def of_function(dtype: DType) -> Reducer:
 
 @functools.cache
 def running(ufunc: np.ufunc, dtype: DType, finish: Any = None) -> Scanner:
-    return Scanner(f"cumulative_{ufunc.__name__}", dtype, lambda a, b, _: ufunc(a, b), finish)
+    return Scanner(f"cumulative_{_NAMES[ufunc]}", dtype, lambda a, b, _: ufunc(a, b), finish)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any
 
 import halden as hal
 from halden.numpy import _axes
-from halden.numpy._axes import Axis, load_all, pattern, unravel, viewed
+from halden.numpy._axes import Axis, Shape, load_all, pattern, unravel, viewed
 from halden.numpy._dtypes import DType, convert
 
 #: The part that one work item takes. As a power of two, it would crowd a few cache sets.
@@ -34,8 +34,11 @@ class Scanner:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(scanner: Scanner, each: int, totals_only: bool, finished: bool) -> hal.Kernel:
-    """In a group, each item takes so many elements in a row. With none, there are no groups."""
+def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
+    """In a group, each item takes so many elements in a row. With none, there are no groups.
+
+    One kernel serves both launches, which halves the time to compile.
+    """
     combine, dtype = scanner.combine, scanner.dtype
     finish = scanner.finish if finished else None
 
@@ -47,7 +50,9 @@ def _kernel(scanner: Scanner, each: int, totals_only: bool, finished: bool) -> h
         for out in outs:
             out[index[: out.ndim]] = convert(value, out.dtype)
 
-    def by_items(outs: Any, operands: Any, totals: Any, length: int, extra: Any) -> None:
+    def by_items(
+        outs: Any, operands: Any, totals: Any, length: int, totals_only: bool, extra: Any
+    ) -> None:
         place = hal.global_id()
         part = place[0]
         first = part * _RUN
@@ -65,13 +70,14 @@ def _kernel(scanner: Scanner, each: int, totals_only: bool, finished: bool) -> h
         if totals_only:
             totals[place] = total
 
-    def by_groups(outs: Any, operands: Any, totals: Any, length: int, extra: Any) -> None:
+    def by_groups(
+        outs: Any, operands: Any, totals: Any, length: int, totals_only: bool, extra: Any
+    ) -> None:
         me, size = hal.local_id(0), hal.group_size(0)
-        parts = totals.shape[0]
         number = hal.group_id(0)
         if totals_only:  # Backwards, so that the next launch finds its first parts in the cache.
             number = hal.group_count(0) - 1 - number
-        place = unravel(number, (*totals.shape[1:], parts))
+        place = unravel(number, totals.shape)
         row, part = place[:-1], place[-1]
         first = part * size * each
         # Items read memory side by side, and then each takes a run from here. Since `each` is odd,
@@ -80,9 +86,10 @@ def _kernel(scanner: Scanner, each: int, totals_only: bool, finished: bool) -> h
         for j in range(each):
             tile[j * size + me] = read(operands, (*row, min(first + j * size + me, length - 1)))
         hal.barrier()
-        total = tile[me * each]
+        total, count = tile[me * each], length - first
         for j in range(1, each):
-            total = combine(total, tile[me * each + j], extra)
+            if me * each + j < count:
+                total = combine(total, tile[me * each + j], extra)
         side, distance = 0, 1
         runs[0, me] = total
         hal.barrier()
@@ -93,12 +100,12 @@ def _kernel(scanner: Scanner, each: int, totals_only: bool, finished: bool) -> h
             runs[side, me] = total
             hal.barrier()
         if totals_only:
-            if me == size - 1:
-                totals[(part, *row)] = total
+            if me == min((count - 1) // each, size - 1):
+                totals[place] = total
             return
         before = runs[side, max(me - 1, 0)]
         if part > 0:
-            carry = totals[(part - 1, *row)]
+            carry = totals[(*row, part - 1)]
             before = combine(carry, before, extra) if me else carry
         total = tile[me * each]
         for j in range(each):
@@ -132,29 +139,45 @@ def scan_into(
     operands: Sequence[Any],
     axis: int,
     extra: Any = 0,
-    finished: bool = True,
+    with_total: Callable[[hal.Array], Any] | None = None,
 ) -> None:
-    """Scans the first operand, which is an array that is not empty and has the outputs' shape."""
-    shape = operands[0].shape
+    """Scans the first operand, which is an array that is not empty and has the outputs' shape.
+
+    `with_total` gets the total of all, before anything is finished, and gives another `extra`.
+    """
     everything = *operands, *outs
     patterns = tuple(map(pattern, everything))
-    axes = _axes.axes_of(shape, patterns)
+    axes = _axes.axes_of(operands[0].shape, patterns)
     along = axes.pop(axis)
     kept = _axes.merged(_axes.in_memory_order(axes, 0))
     size, each = _tile(along, kept, scanner.dtype)
-    parts = -(-along.extent // (size * each or _RUN))
     for rest, offsets in _axes.pieces(kept, 1, len(patterns)):
         order = [*rest, along] if size else [along, *rest]
         windows = [_axes.window(p, order, n, offsets[n]) for n, p in enumerate(patterns)]
         arguments = viewed(everything, windows)
-        totals = hal.empty((parts, *(each.extent for each in rest)), scanner.dtype)
-        over = {"groups": totals.size, "group_size": size} if size else {"over": totals.shape}
-        if parts > 1:
-            _kernel(scanner, each, True, False)(
-                (), arguments[:1], totals, shape[axis], extra, **over
-            )
-            sums, totals = totals, hal.empty(totals.shape, scanner.dtype)
-            scan_into([totals], scanner, [sums], 0, extra, finished=False)
-        kernel = _kernel(scanner, each, False, finished and scanner.finish is not None)
         given = arguments[len(operands) :], arguments[: len(operands)]
-        kernel(*given, totals, shape[axis], extra, **over)
+        shape = along.extent, *(axis.extent for axis in rest)
+        _scan(scanner, scanner.finish is not None, size, each, given, shape, extra, with_total)
+
+
+def _scan(
+    scanner: Scanner,
+    finished: bool,
+    size: int,
+    each: int,
+    given: tuple[Any, Any],
+    shape: Shape,
+    extra: Any,
+    with_total: Any = None,
+) -> None:
+    """`shape` has the scanned axis first. The outputs and operands have it last, for groups."""
+    kernel, length = _kernel(scanner, each, finished), shape[0]
+    parts = -(-length // (size * each or _RUN))
+    totals = hal.empty((*shape[1:], parts) if size else (parts, *shape[1:]), scanner.dtype)
+    over = {"groups": totals.size, "group_size": size} if size else {"over": totals.shape}
+    if parts > 1 or with_total:
+        kernel(*given, totals, length, True, extra, **over)
+    if parts > 1:
+        sums, totals = totals, hal.empty(totals.shape, scanner.dtype)
+        _scan(scanner, False, size, each, ((totals,), (sums,)), (parts, *shape[1:]), extra)
+    kernel(*given, totals, length, False, with_total(totals[-1]) if with_total else extra, **over)

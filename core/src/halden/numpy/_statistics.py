@@ -312,7 +312,9 @@ def reduce(
     out = hal.empty(_reduce.reduced_shape(x.shape, axes, False), dtype)
     if x.size:
         reducer = _reducers.of_function(dtype)
-        _reduce.Reduction(reducer, copy, (x,), axes, out.shape, dtype, extra).launch(out, (x,))
+        _reduce.Reduction(reducer, copy, (x,), axes, out.shape, dtype, extra).launch(
+            out, (x,), extra
+        )
     else:
         out[...] = extra[1]
     return out

@@ -23,7 +23,7 @@ from halden.runtime.commands import borrowing, creation, current, exporting, mov
 from halden.runtime.commands.residency import SharedStorage
 from halden.runtime.commands.slots import SlotStorage
 from halden.runtime.memory import producers
-from halden.runtime.memory.elements import Memory, RawMemory, view_of
+from halden.runtime.memory.elements import Memory, RawMemory, TypedMemory, view_of
 from halden.runtime.ordering import scheduler
 from halden.runtime.ordering.queue_state import QueueState
 from halden.runtime.ordering.storage import READ, UPDATE, View
@@ -42,10 +42,10 @@ class _Shared(Memory):
 
     __slots__ = ()
 
-    @property
-    def device(self) -> Device:
-        device: Device = self._view.storage.home(None).public
-        return device
+    if TYPE_CHECKING:
+
+        @property
+        def device(self) -> Device: ...
 
     @property
     def context(self) -> Context | None:
@@ -186,7 +186,7 @@ class Buffer(_Shared, RawMemory):
                 view.sync(to_device=True)
 
 
-class Array(_Shared, Arithmetic):
+class Array(_Shared, TypedMemory, Arithmetic):
     """A typed, strided view of device memory, with NumPy's operators and methods."""
 
     #: `_reflexive` is set only on the result of `x == x`.
@@ -343,32 +343,6 @@ class Array(_Shared, Arithmetic):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Only on a CUDA device. Unlike DLPack, it waits for our work on the array."""
         return exporting.to_cuda_interface(self._view)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._view.layout.shape
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        """In bytes, as in NumPy."""
-        return self._view.layout.strides
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        dtype = self._view.layout.dtype
-        return dtype if dtype.names is None else unshared(dtype)
-
-    @property
-    def itemsize(self) -> int:
-        return self._view.layout.dtype.itemsize
-
-    @property
-    def ndim(self) -> int:
-        return len(self._view.layout.shape)
-
-    @property
-    def size(self) -> int:
-        return self._view.layout.size
 
     @property
     def buffer(self) -> Buffer:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halden.runtime.base.element_types import unshared
 from halden.runtime.base.layout import Layout, array_interface
 from halden.runtime.base.mapped import as_numpy
 from halden.runtime.ordering.storage import View
@@ -46,6 +47,42 @@ class Memory:
 
     def __init__(self, view: View) -> None:
         self._view = view
+
+    @property
+    def device(self) -> Any:
+        return self._view.storage.home(None).public
+
+
+class TypedMemory(Memory):
+    """The base of `Array`. Every operator reads these, and here they are compiled."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as in NumPy."""
+        return self._view.layout.strides
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype = self._view.layout.dtype
+        return dtype if dtype.names is None else unshared(dtype)
+
+    @property
+    def itemsize(self) -> int:
+        return self._view.layout.dtype.itemsize
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.layout.size
 
 
 class RawMemory(Memory):
