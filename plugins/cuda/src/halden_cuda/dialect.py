@@ -96,7 +96,8 @@ def compile_kernel(kernel: ir.Kernel, source: str, target: Target) -> bytes:
         return nvrtc.load().compile(source, target, options, kernel.info)
 
     if not kernel.info.spread:
-        return build(*register_options(kernel, target))
+        # Every report has a fence. Without one, all of the kernel's checks were proved to hold.
+        return build(*register_options(kernel, target) if DIALECT.system_fence in source else ())
     if math.prod(kernel.info.group_size or ()) == _PAIRED_THREADS:
         paired = build(f"-DREGISTERS={_PAIRED_REGISTERS}")
         if binaries.frame_bytes(paired) <= _MOST_PAIRED_FRAME:

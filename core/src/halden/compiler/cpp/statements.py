@@ -19,6 +19,26 @@ _ATOMICS = {
     "exchange": "Exch", "cas": "CAS",
 }  # fmt: skip
 
+_MANY_ROUNDS = 8
+
+
+def _is_unrolled_inside(loop: ir.For | ir.Loop) -> bool:
+    """Whether a loop of unknown length has a long one that the compiler will unroll in full.
+
+    Copies of the outer loop too would gain nothing, and take several times as long to compile.
+    """
+    if _rounds(loop) or _talks_to_host(loop.body):
+        return False
+    return any(_rounds(inner) >= _MANY_ROUNDS for inner in walk.statements(loop.body))
+
+
+def _rounds(statement: ir.Statement) -> int:
+    """Those of a loop of constant length, or else 0."""
+    match statement:
+        case ir.For(count=ir.Const(value=count)):
+            return int(count)
+    return 0
+
 
 def _talks_to_host(block: ir.Block) -> bool:
     return any(
@@ -182,6 +202,8 @@ class Statements:
             is_done = self._kernel.info.spread and any(isinstance(x, ir.Global) for x in memories)
             if _talks_to_host(loop.body) or (is_done and isinstance(count, ir.Const)):
                 self._line("#pragma unroll 1")
+        if not self._kernel.info.spread and _is_unrolled_inside(loop):
+            self._line("#pragma unroll 1")
         self._nested(head, loop.body)
         self._line("}")
 
