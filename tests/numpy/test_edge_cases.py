@@ -76,6 +76,7 @@ AS_THE_STANDARD = {
         [complex(-0.0, 0), complex(inf, 0), complex(-inf, inf), complex(inf, nan), complex(nan, 0)],
         [0j, complex(inf, 0), complex(-1, 0), complex(inf, nan), complex(nan, 0)],
     ),
+    "tanh": (xp.tanh, [complex(inf, 2), complex(-inf, -2)], [1 + 0j, complex(-1, -0.0)]),
     "half power": (lambda x: x**0.5, [-0.0, -inf], [0.0, inf]),
 }
 
@@ -99,6 +100,11 @@ def test_the_error_is_numpys(module, name):
 def test_the_result_is_the_standards(wrap, name):
     function, given, expected = AS_THE_STANDARD[name]
     assert_identical(wrap(function)(xp.asarray(given)), expected)
+
+
+def test_values_that_do_not_fit_a_selection_get_numpys_message():
+    with pytest.raises(ValueError, match=r"shape mismatch: value array of shape \(3,\) could not"):
+        xp.zeros(3)[[0, 1]] = xp.zeros(3)
 
 
 def test_complex_numbers_have_no_atomic_maximum():
