@@ -9,7 +9,6 @@ import weakref
 
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 from numpy_cases import assert_same, whole
 
 import halden as hal
@@ -182,6 +181,8 @@ def test_a_masked_array_is_refused_however_it_is_nested(hidden):
 
 
 def test_matplotlib_plots_it():
+    from matplotlib.figure import Figure
+
     figure, x = Figure(), hal.array(HOST)
     (line,) = figure.subplots().plot(x)
     figure.savefig(io.BytesIO(), format="raw", dpi=10)

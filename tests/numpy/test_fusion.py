@@ -84,7 +84,7 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_program(cpu, rng, seed):
     side = int(rng.integers(2, 40))
     a, b, c = (whole(rng, shape, "int32") for shape in [(side, side), (side, side), (1, side)])

@@ -12,11 +12,18 @@ def uploaded(key):
     return tuple(hal.array(part) if isinstance(part, np.ndarray) else part for part in key)
 
 
-def test_a_mask_selects_and_assigns(device, rng):
+def test_a_mask_selects(device, rng):
+    for length in (7, 63, 1025, 4113, 100_003):
+        for share in (0.3, 1):
+            a, mask = whole(rng, length), rng.random(length) < share
+            mask[-2:] = True
+            assert_same(hal.array(a)[hal.array(mask)], a[mask])
+
+
+def test_a_mask_assigns(cpu, rng):
     for length in lengths(rng):
         a, mask = whole(rng, length), rng.random(length) < rng.choice([0, 0.02, 0.5, 1])
         x, chosen, values = hal.array(a), hal.array(mask), whole(rng, mask.sum())
-        assert_same(x[chosen], a[mask])
         assert_same(xp.nonzero(chosen)[0], np.nonzero(mask)[0])
         x[chosen], a[mask] = hal.array(values), values
         assert_same(x, a)

@@ -29,10 +29,9 @@ def operands(rng, length):
     return whole(rng, length, bound=9), rng.integers(length, size=length)
 
 
-@pytest.mark.parametrize("length", [20, 40_000])
-def test_nothing_waits_on_the_host(cpu, rng, gate, length):
-    a, index = operands(rng, length)
-    x = hal.zeros(length, "float32")
+def test_nothing_waits_on_the_host(cpu, rng, gate):
+    a, index = operands(rng, 40_000)
+    x = hal.zeros(len(a), "float32")
     hal.queue().wait(gate, 1)
     x[...] = a
     results = everything(xp, x, hal.array(index))

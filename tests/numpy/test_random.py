@@ -1,9 +1,10 @@
 """Random arrays."""
 
+from statistics import NormalDist
+
 import numpy as np
 import pytest
 from numpy_cases import assert_same, assert_same_bits
-from scipy import stats
 
 import halden as hal
 import halden.numpy as xp
@@ -34,11 +35,14 @@ def test_no_two_draws_share_numbers(cpu):
 
 
 @pytest.mark.parametrize(
-    ("method", "expected"), [("uniform", stats.uniform(-2, 5)), ("normal", stats.norm(-2, 3))]
+    ("method", "share_below"),
+    [("uniform", lambda x: (x + 2) / 5), ("normal", NormalDist(-2, 3).cdf)],
 )
-def test_floats_have_their_distribution_and_are_independent(cpu, method, expected):
+def test_floats_have_their_distribution_and_are_independent(cpu, method, share_below):
     values = getattr(xp.random.default_rng(5), method)(-2, 3, 40_000, xp.float32).numpy()
-    assert stats.kstest(values, expected.cdf).pvalue > 1e-3
+    shares = [share_below(value) for value in sorted(values.tolist())]
+    # Kolmogorov's test, which one sample in a thousand fails.
+    np.testing.assert_allclose(shares, np.linspace(0, 1, len(shares)), rtol=0, atol=0.01)
     for lag in (1, 10_000, 20_000):
         assert abs(np.corrcoef(values[lag:], values[:-lag])[0, 1]) < 0.03
 
@@ -49,7 +53,7 @@ def test_integers_cover_their_range_evenly(cpu):
         drawn = rng.integers(-3, 4, 20_000, endpoint=endpoint).numpy()
         values, counts = np.unique(drawn, return_counts=True)
         assert values.tolist() == list(range(-3, 4 + endpoint))
-        assert stats.chisquare(counts).pvalue > 1e-3
+        np.testing.assert_allclose(counts, counts.mean(), rtol=0.08)
     with pytest.raises(ValueError, match="low >= high"):
         rng.integers(3, 3)
 
