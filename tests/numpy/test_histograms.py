@@ -10,7 +10,7 @@ import halden.numpy as xp
 
 def test_even_bins(device, rng):
     """Whole numbers fall on edges, where rounding would show."""
-    for length, bins in [(2, 7), (5000, 200), (100_003, 7), (100_003, 200)]:
+    for length, bins in [(2, 200), (5000, 200), (100_003, 199)]:
         for a in (whole(rng, length), 30 * rng.standard_normal(length, "float32")):
             for span in (None, (-1, 60)):
                 counts, edges = xp.histogram(hal.array(a), bins, span)

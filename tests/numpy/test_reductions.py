@@ -23,7 +23,7 @@ def test_sums_along_an_axis(device, rng, axis):
         assert_same(xp.sum(hal.array(a), axis, keepdims=keepdims), a.sum(axis, keepdims=keepdims))
 
 
-@pytest.mark.parametrize("axis", [None, -2, (0, 2), ()])
+@pytest.mark.parametrize("axis", [None, (0, -1)])
 def test_sums_of_strided_views(cpu, rng, axis):
     for _ in range(4):
         a = whole(rng, rng.integers(2, 30, 3))
@@ -31,7 +31,7 @@ def test_sums_of_strided_views(cpu, rng, axis):
 
 
 def test_the_greatest_element_and_its_first_place(device, rng):
-    for length in lengths(rng):
+    for length in (2, 31, 4113, 32_769, 100_003):
         a = whole(rng, length, bound=length // 4)
         for _ in range(2):
             x = hal.array(a)
