@@ -21,6 +21,8 @@ Pattern: TypeAlias = tuple[Shape, Shape, bool] | None
 Window: TypeAlias = tuple[Shape, Shape, int] | None
 #: A kernel's arrays have at most 8 axes, and the parts of a complex number are one of them.
 _MAX_RANK = 7
+#: A ramp's commonest steps are compiled in, which saves a 64-bit product for each element.
+_PLAIN_STEPS = {step: hal.constant(step) for step in (0, 1)}
 
 
 class Ramp(NamedTuple):
@@ -158,7 +160,7 @@ def viewed(operands: Sequence[Any], windows: Sequence[Window]) -> tuple[Any, ...
         if view is None:
             arguments.append(operand)
         elif type(operand) is Ramp:
-            arguments.append((operand.start + view[2], *view[1]))
+            arguments.append((operand.start + view[2], *[_PLAIN_STEPS.get(n, n) for n in view[1]]))
         else:
             arguments.append(operand.as_strided(*view))
     return tuple(arguments)

@@ -50,7 +50,7 @@ def _reshaped(placing: _Placing, shape: Shape) -> _Placing:
     return tuple([None if n == 1 else next(axes) for n in shape])
 
 
-def long(shape: Shape) -> Shape:
+def _long(shape: Shape) -> Shape:
     return tuple([n for n in shape if n != 1])
 
 
@@ -175,7 +175,7 @@ class _Program:
 
     def _is_of_own_rows(self, node: Reduction, placing: _Placing) -> bool:
         same = _followed(placing) == _in_place(self.shape[:-1])
-        return same and _is_of_rows(node) and long(node.terms.shape) == self.shape
+        return same and _is_of_rows(node) and _long(node.terms.shape) == self.shape
 
     def _step(self, function: Function, dtype: Any, sources: Shape) -> int:
         self._steps.append((function, dtype, sources))
@@ -196,9 +196,9 @@ def _followed(placing: _Placing) -> _Placing:
 def _is_of_rows(node: Reduction) -> bool:
     shape = node.terms.shape
     axes = [axis for axis in node.axes if shape[axis] > 1]
-    if node.reducer.of_row is None or not axes or len(long(shape[axes[0] :])) > 1:
+    if node.reducer.of_row is None or not axes or len(_long(shape[axes[0] :])) > 1:
         return False
-    most = _MAX_ROW_BYTES if long(node.shape) else _MAX_LONE_ROW_BYTES
+    most = _MAX_ROW_BYTES if _long(node.shape) else _MAX_LONE_ROW_BYTES
     return shape[axes[0]] * node.reducer.dtypes[0].itemsize <= most
 
 
@@ -271,9 +271,9 @@ class _Plan:
 
     def _by_rows(self, node: Node) -> bool:
         """Computes a node in a kernel for rows, if that saves a kernel."""
-        steps, own = self._before(node, {}), long(node.shape)
+        steps, own = self._before(node, {}), _long(node.shape)
         shapes = [
-            long(each.terms.shape)
+            _long(each.terms.shape)
             for each in steps
             if isinstance(each, Reduction) and each is not node and _is_of_rows(each)
         ]
@@ -339,7 +339,10 @@ _plans: dict[Any, list[_Action]] = {}
 
 def launch(name: str, inputs: list[Any], nodes: tuple[Node, ...], outs: list[hal.Array]) -> None:
     """Writes each node's values to its array. The nodes come in the order of their making."""
-    key, values = (name, len(inputs), nodes, hal.device()), inputs + outs
+    key, values = (
+        (name, len(inputs), nodes, hal.device(), *[x.strides for x in outs]),
+        inputs + outs,
+    )
     actions = _plans.get(key)
     for action in actions or ():
         action(values)

@@ -12,7 +12,7 @@ from halden.numpy import _fused, _reduce
 from halden.numpy._axes import Ramp, Shape, Whole, dense_strides
 from halden.numpy._dtypes import DType
 from halden.numpy._graph import Leaf, Map, Node, Reduction, node, reshaped
-from halden.numpy._map import Function
+from halden.numpy._map import Function, Result, strides_of
 from halden.numpy._operands import is_here, this_thread
 
 #: A kernel's arguments may take 470 words, and the time to compile grows with its steps.
@@ -22,10 +22,24 @@ _MAX_WORDS, _MAX_STEPS = 440, 64
 class _Promise:
     """What an array is to hold. An update in place gives it another node."""
 
-    __slots__ = ("node",)
+    __slots__ = ("node", "strides")
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, strides: Shape) -> None:
+        self.node, self.strides = node, strides
+
+    def is_all_of(self, view: hal.Array) -> bool:
+        """Whether a view differs from the promised array at most in axes of length 1."""
+        own, other = (self.node.shape, self.strides), (view.shape, view.strides)
+        return view.dtype == self.node.dtype and (own == other or _long(*own) == _long(*other))
+
+    def within(self, memory: hal.Array) -> hal.Array:
+        """The promised array, which need not be in C order as its memory is."""
+        same = memory.strides == self.strides
+        return memory if same else memory.as_strided(memory.shape, self.strides)
+
+
+def _long(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    return [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
 
 
 class Recorder:
@@ -54,7 +68,7 @@ class Recorder:
         try:
             this_thread.recorder = None
             nodes = tuple([promise.node for promise, _ in wanted])
-            _fused.launch(self._name, inputs, nodes, [array for _, array in wanted])
+            _fused.launch(self._name, inputs, nodes, [p.within(array) for p, array in wanted])
         finally:
             this_thread.recorder = outer
 
@@ -72,7 +86,7 @@ class Recorder:
             if isinstance(x, hal.Array):
                 promise = self._deferral.label(x)
                 if promise is not None:
-                    whole = whole and _is_whole(x, promise.node)
+                    whole = whole and promise.is_all_of(x)
                 elif id(x) not in self._leaves and not is_here(x):
                     return None  # A launch says what is wrong.
             elif type(x) in (Ramp, Whole):
@@ -100,14 +114,15 @@ class Recorder:
         return self._leaves[id(value)][1]
 
     def map(
-        self, function: Function, shape: Shape, dtype: DType, operands: Sequence[Any]
+        self, function: Function, result: Result, dtype: DType, operands: Sequence[Any]
     ) -> hal.Array | None:
         deferral = self._follow_queue()
         with deferral.lock:
-            if (sources := self._sources(shape, operands)) is None:
+            if (sources := self._sources(result.shape, operands)) is None:
                 return None
-            step = node(Map, shape, dtype, function, sources)
-            return deferral.promise(shape, dtype, _Promise(step))
+            step = node(Map, result.shape, dtype, function, sources)
+            promise = _Promise(step, strides_of(result, dtype.itemsize))
+            return promise.within(deferral.promise(result.shape, dtype, promise))
 
     def update(self, out: hal.Array, function: Function, operands: Sequence[Any]) -> bool:
         """Records a step that overwrites an array, if that is a promised one."""
@@ -115,7 +130,7 @@ class Recorder:
         with deferral.lock:
             sources = self._sources(out.shape, operands) if deferral.label(out) else None
             promise = deferral.label(out)
-            if sources is None or promise is None or not _is_whole(out, promise.node):
+            if sources is None or promise is None or not promise.is_all_of(out):
                 return False
             step = node(Map, out.shape, out.dtype, function, sources)
             promise.node = reshaped(step, promise.node.shape)
@@ -129,16 +144,11 @@ class Recorder:
             terms = node(Map, step.terms, None, step.function, sources)
             kept = _reduce.reduced_shape(step.terms, step.axes, True)
             fields = kept, step.dtype, step.reducer, terms, step.axes, self._leaf(step.extra)
-            promise = _Promise(reshaped(node(Reduction, *fields), step.shape))
+            promise = _Promise(
+                reshaped(node(Reduction, *fields), step.shape),
+                dense_strides(step.shape, step.dtype.itemsize),
+            )
             return deferral.promise(step.shape, step.dtype, promise)
-
-
-def _is_whole(view: hal.Array, promised: Node) -> bool:
-    """Whether it differs from the promised array at most in axes of length 1."""
-    shape = view.shape
-    if view.dtype != promised.dtype or view.strides != dense_strides(shape, view.itemsize):
-        return False
-    return shape == promised.shape or _fused.long(shape) == _fused.long(promised.shape)
 
 
 def call_fused(function: Callable[..., Any], args: Any, named: Any) -> Any:

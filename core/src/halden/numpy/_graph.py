@@ -6,7 +6,7 @@ the same nodes, by which its kernels are found again.
 
 import dataclasses
 import functools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from halden.numpy._axes import Shape
 from halden.numpy._map import Function
@@ -59,7 +59,7 @@ def _shared(kind: Any, *fields: Any) -> Any:
 
 
 def node(kind: type[_N], *fields: Any) -> _N:
-    made: _N = _shared(kind, *fields)
+    made: _N = _shared(cast(Any, kind), *fields)
     return made
 
 

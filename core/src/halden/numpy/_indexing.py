@@ -74,7 +74,7 @@ def values_for(target: hal.Array, values: Any) -> hal.Array:
         return _map.converted(values, target.dtype)
     shape = np.shape(np.asarray(values, target.dtype) if target.dtype.names else values)
     uploaded = hal.empty(shape, target.dtype)
-    uploaded.copy_from(values)
+    uploaded[...] = values
     return uploaded
 
 

@@ -69,13 +69,18 @@ def result_of(patterns: tuple[Pattern, ...]) -> Result:
     return Result(shape, order)
 
 
+def strides_of(result: Result, itemsize: int) -> Shape:
+    strides = _axes.dense_strides(result.shape, itemsize)
+    if result.order is None:
+        return strides
+    steps = _axes.dense_strides(tuple(result.shape[axis] for axis in result.order), itemsize)
+    moved = dict(zip(result.order, steps, strict=True))
+    return tuple(moved.get(axis, stride) for axis, stride in enumerate(strides))
+
+
 def allocate(result: Result, dtype: DType) -> hal.Array:
     out = hal.empty(result.shape, dtype)
-    if result.order is None:
-        return out
-    steps = _axes.dense_strides(tuple(result.shape[axis] for axis in result.order), dtype.itemsize)
-    strides = dict(zip(result.order, steps, strict=True))
-    return out.as_strided(result.shape, [strides.get(axis, 0) for axis in range(out.ndim)])
+    return out.as_strided(out.shape, strides_of(result, dtype.itemsize)) if result.order else out
 
 
 def launch(function: Function, outs: Sequence[hal.Array], operands: Sequence[Any]) -> None:
@@ -110,7 +115,7 @@ def elementwise(function: Function, dtype: DType, *operands: Any) -> hal.Array:
 
 def _compute(function: Function, dtype: DType, result: Result, operands: Any) -> hal.Array:
     recorder = this_thread.recorder
-    out: hal.Array | None = recorder and recorder.map(function, result.shape, dtype, operands)
+    out: hal.Array | None = recorder and recorder.map(function, result, dtype, operands)
     if out is None:
         out = allocate(result, dtype)
         launch(function, (out,), operands)

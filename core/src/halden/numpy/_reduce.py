@@ -72,15 +72,17 @@ def _kernel(
             return reducer.start((function(*values[:-1]), values[-1]))
         return reducer.start(function(*values))
 
-    def take(state: Any, read_at: Any, k: int, end: int, step: int, extra: Any) -> Any:
-        while k + (_BATCH - 1) * step < end:
+    def take(state: Any, read_at: Any, k: int, end: int, lane: int, step: int, extra: Any) -> Any:
+        """`step` items take turns, of which this is the `lane`th. Their loops run alike."""
+        while k + _BATCH * step <= end:
             batch = state if identity is None else identity
             for j in range(_BATCH):
-                batch = combine(batch, read_at(k + j * step), extra)
+                batch = combine(batch, read_at(k + j * step + lane), extra)
             state = batch if identity is None else combine(state, batch, extra)
             k += _BATCH * step
         while k < end:
-            state = combine(state, read_at(k), extra)
+            if k + lane < end:
+                state = combine(state, read_at(k + lane), extra)
             k += step
         return state
 
@@ -102,9 +104,9 @@ def _kernel(
             return read(operands, (k, *index[1:]))
 
         if identity is None:
-            state = take(read_at(first), read_at, first + 1, end, 1, extra)
+            state = take(read_at(first), read_at, first + 1, end, 0, 1, extra)
         else:
-            state = take(identity, read_at, first, end, 1, extra)
+            state = take(identity, read_at, first, end, 0, 1, extra)
         write(outs, index, state, extra)
 
     def by_groups(outs: Any, operands: Any, length: int, run: int, extra: Any) -> None:
@@ -115,7 +117,7 @@ def _kernel(
         first = index[0] * run
         end = min(first + run, length)
         state = take(
-            identity, lambda k: read(operands, (*index[1:], k)), first + me, end, size, extra
+            identity, lambda k: read(operands, (*index[1:], k)), first, end, me, size, extra
         )
         states = tuple(hal.shared(size, value.dtype) for value in identity)
         half = size
@@ -181,7 +183,8 @@ def _plan(
     along = [axis for number, axis in enumerate(axes) if number in reduced]
     across = [axis for number, axis in enumerate(axes) if number not in reduced]
     group = _axes.group_size() if reducer.merge else 0
-    sizes, levels = [dtype.itemsize for dtype in reducer.dtypes], []
+    sizes = [dtype.itemsize for dtype in reducer.dtypes]
+    levels: list[_Level] = []
     lead, dense = _axes.largest(patterns), (out, _axes.dense_strides(out, size))
     while True:
         if reducer.merge is reducer.combine:

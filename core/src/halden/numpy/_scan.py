@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 import halden as hal
 from halden.numpy import _axes
 from halden.numpy._axes import Axis, Shape, load_all, pattern, unravel, viewed
@@ -45,8 +47,13 @@ def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
     def read(operands: Any, index: Any) -> Any:
         return convert(_axes.load(operands[0], index), dtype)
 
-    def write(outs: Any, operands: Any, index: Any, total: Any, extra: Any) -> None:
-        value = total if finish is None else finish(total, extra, *load_all(operands, index))
+    def elements(operands: Any, index: Any) -> Any:
+        """Those that `finish` takes."""
+        values = () if finish is None else load_all(operands, index)
+        return tuple(np.int64(each) if isinstance(each, int) else each for each in values)
+
+    def write(outs: Any, index: Any, total: Any, values: Any, extra: Any) -> None:
+        value = total if finish is None else finish(total, extra, *values)
         for out in outs:
             out[index[: out.ndim]] = convert(value, out.dtype)
 
@@ -64,33 +71,35 @@ def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
             if k > first:
                 total = combine(total, read(operands, index), extra)
             if not totals_only:
-                write(
-                    outs, operands, index, combine(before, total, extra) if part else total, extra
-                )
+                so_far = combine(before, total, extra) if part else total
+                write(outs, index, so_far, elements(operands, index), extra)
         if totals_only:
             totals[place] = total
 
     def by_groups(
         outs: Any, operands: Any, totals: Any, length: int, totals_only: bool, extra: Any
     ) -> None:
-        me, size = hal.local_id(0), hal.group_size(0)
+        me, size = np.uint32(hal.local_id(0)), hal.group_size(0)
         number = hal.group_id(0)
         if totals_only:  # Backwards, so that the next launch finds its first parts in the cache.
             number = hal.group_count(0) - 1 - number
         place = unravel(number, totals.shape)
         row, part = place[:-1], place[-1]
         first = part * size * each
+        last = convert(min(length - first, size * each) - 1, np.dtype("uint32"))
         # Items read memory side by side, and then each takes a run from here. Since `each` is odd,
         # the runs start in different banks. What lies past the end changes only what is after it.
         tile, runs = hal.shared(size * each, dtype), hal.shared((2, size), dtype)
         for j in range(each):
-            tile[j * size + me] = read(operands, (*row, min(first + j * size + me, length - 1)))
+            tile[j * size + me] = read(
+                operands, (*row, first + int(np.minimum(j * size + me, last)))
+            )
         hal.barrier()
-        total, count = tile[me * each], length - first
+        total = tile[me * each]
         for j in range(1, each):
-            if me * each + j < count:
+            if me * each + j <= last:
                 total = combine(total, tile[me * each + j], extra)
-        side, distance = 0, 1
+        side, distance = np.uint32(0), np.uint32(1)
         runs[0, me] = total
         hal.barrier()
         while distance < size:
@@ -100,10 +109,16 @@ def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
             runs[side, me] = total
             hal.barrier()
         if totals_only:
-            if me == min((count - 1) // each, size - 1):
+            if me == last // each:
                 totals[place] = total
             return
-        before = runs[side, max(me - 1, 0)]
+        # They are all read here, since no compiler may move a read above a write.
+        held = tuple(hal.local(each, value.dtype) for value in elements(operands, (*row, first)))
+        for j in range(each):
+            index = (*row, first + int(np.minimum(j * size + me, last)))
+            for array, value in zip(held, elements(operands, index)):  # noqa: B905
+                array[j] = value
+        before = runs[side, np.maximum(me, 1) - 1]
         if part > 0:
             carry = totals[(*row, part - 1)]
             before = combine(carry, before, extra) if me else carry
@@ -114,8 +129,9 @@ def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
             tile[me * each + j] = combine(before, total, extra) if me or part else total
         hal.barrier()
         for j in range(each):
-            if first + j * size + me < length:
-                write(outs, operands, (*row, first + j * size + me), tile[j * size + me], extra)
+            if j * size + me <= last:
+                index, values = (*row, first + int(me) + j * size), tuple(x[j] for x in held)
+                write(outs, index, tile[j * size + me], values, extra)
 
     chosen = by_groups if each else by_items
     chosen.__name__ = scanner.name

@@ -63,10 +63,9 @@ def call(function: Any, settings: Any, operands: tuple[Any, ...]) -> hal.Array:
     if known is None:
         return _learn(key, function, settings, operands)
     _, more, again, launch = known
-    out: hal.Array
     if launch is None or this_thread.recorder is not None:
-        out = again(operands + more)
-        return out
+        repeated: hal.Array = again(operands + more)
+        return repeated
     kernel, shape, dtype, windows, rest, count, size = launch
     out = hal.empty(shape, dtype)
     outs, operands = (out,), operands + more

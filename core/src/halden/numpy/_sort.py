@@ -23,8 +23,8 @@ _RUN = 4096 + 16
 _MOST_SUBGROUPS = 8
 #: Tiles for each group, and groups for each compute unit.
 _MOST_TILES, _LEAST_GROUPS = 8, 8
-#: The elements of a tile for each item.
-_EACH = 16
+#: The elements of a tile for each item, alone and with their places. These are best on Hopper.
+_EACH = 12, 16
 
 
 class _Order(NamedTuple):
@@ -172,8 +172,8 @@ def _group_kernels(each: int, width: int) -> tuple[hal.Kernel, hal.Kernel]:
         hal.barrier()
         for j in range(each):
             # What lies past the end has the last digit, and so stays behind all else.
-            digit = np.where(first + j * width < count, _digit(held[j], order, shift), 255)
-            ranks[j] = np.uint32(rank_in_subgroup(counts[team], digit)) << 8 | digit
+            own = np.where(first + j * width < count, _digit(held[j], order, shift), 255)
+            ranks[j] = np.uint32(rank_in_subgroup(counts[team], own)) << 8 | own
         hal.barrier()
         # Each item takes some digits, and turns their counts into where they start in the tile.
         total = np.int32(0)
@@ -204,7 +204,7 @@ def _group_kernels(each: int, width: int) -> tuple[hal.Kernel, hal.Kernel]:
     return hal.kernel(sort_count, checked=False), hal.kernel(sort_move, checked=False)
 
 
-def _tile(length: int, pair: int) -> tuple[int, int]:
+def _tile(length: int, dtypes: tuple[DType, ...]) -> tuple[int, int]:
     """The size of a group and the elements of each item, or zeros to sort without groups."""
     device = hal.device()
     width = device.limits.subgroup_size
@@ -213,9 +213,10 @@ def _tile(length: int, pair: int) -> tuple[int, int]:
         return 0, 0
     # Beside the tile, there are the counters, the moves, and a little for `group_scan`.
     room = min(device.limits.shared_memory, 48 << 10) - (4 * size // width + 8) * _DIGITS - 256
+    pair = sum(dtype.itemsize for dtype in dtypes)
     # A software driver would take half a minute to compile sixteen copies of the ranking.
     few = length <= 4 * size or device.info.kind == "software"
-    each = min(room // (size * pair), 2 if few else _EACH)
+    each = min(room // (size * pair), 2 if few else _EACH[len(dtypes) - 1])
     return (size, each) if each > 0 else (0, 0)
 
 
@@ -232,7 +233,7 @@ def sort_rows(x: hal.Array, descending: bool, with_places: bool) -> hal.Array:
         return out if with_places else out.view(x.dtype)
     counter = _dtypes.counter(x.size)
     dtypes = (bits.dtype, counter) if with_places else (bits.dtype,)
-    size, each = _tile(length, sum(dtype.itemsize for dtype in dtypes))
+    size, each = _tile(length, dtypes)
     tiles = -(-length // (size * each or _RUN))
     # Counts lie scattered in memory, so a group counts several tiles if there are enough groups.
     spare = rows * tiles // (_LEAST_GROUPS * hal.device().limits.compute_units)

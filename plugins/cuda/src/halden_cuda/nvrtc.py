@@ -19,7 +19,8 @@ from halden_cuda import libnvrtc
 from halden_cuda.target import Target
 
 #: For generated code. It never reads a variable before assigning it, whatever NVRTC suspects.
-_KERNEL_OPTIONS = ("--std=c++17", "--disable-warnings")
+#: Its two entry points are optimised side by side, which saves a long kernel a third of the time.
+_KERNEL_OPTIONS = ("--std=c++17", "--disable-warnings", "--split-compile=2")
 _ARCHITECTURE_OPTIONS = ("-arch", "--gpu-architecture")
 #: The first version with `__maxnreg__`, and the first with a cache of its own.
 _OLDEST_VERSION, _CACHING_VERSION = (12, 4), (12, 9)

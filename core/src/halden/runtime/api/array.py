@@ -25,6 +25,7 @@ from halden.runtime.commands.slots import SlotStorage
 from halden.runtime.memory import producers
 from halden.runtime.memory.elements import Memory, RawMemory, TypedMemory, view_of
 from halden.runtime.ordering import scheduler
+from halden.runtime.ordering.issue import issue_all
 from halden.runtime.ordering.queue_state import QueueState
 from halden.runtime.ordering.storage import READ, UPDATE, View
 from halden.runtime.ordering.work import lend_stream
@@ -257,10 +258,23 @@ class Array(_Shared, TypedMemory, Arithmetic):
             target = None
         if target is None:
             library().set_item(self, key, source)
+        elif isinstance(source, int | float | np.number) and target.layout.dtype.kind in "biufc":
+            Array(target)._assign_number(source)
         elif not isinstance(source, Array):
             Array(target).copy_from(source)
         elif not target.is_same(source._view):  # As it is at the end of `x[1:] += 1`.
             library().assign(Array(target), source)
+
+    def _assign_number(self, number: Any) -> None:
+        """A number of a higher kind will do if nothing of it is lost, as 1 will for a bool."""
+        kind = self.dtype.kind
+        if kind in "biu" and isinstance(number, float | np.floating) and number.is_integer():
+            number = int(number)
+        if kind == "b" and isinstance(number, int | np.integer) and number in (0, 1):
+            number = bool(number)
+        element = moves.host_values(Array(self._part(self._view.layout.arranged((), ()))), number)
+        queue = current.queue_on(self._view.storage.home(None))
+        issue_all(queue, moves.fill(queue.device, self._view, element.tobytes()))
 
     def __eq__(self, other: object) -> Any:
         if other is not self:
@@ -295,6 +309,9 @@ class Array(_Shared, TypedMemory, Arithmetic):
 
     def __int__(self) -> int:
         return int(self._element())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._element(), digits)
 
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":

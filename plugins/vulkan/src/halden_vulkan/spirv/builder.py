@@ -343,15 +343,14 @@ class Builder:
         return result.get()
 
     @contextlib.contextmanager
-    def loop(self, may_unroll: bool = True) -> Iterator[None]:
-        """Repeats until `leave`."""
+    def loop(self, control: str = "None") -> Iterator[None]:
+        """Repeats until `leave`. `control` is one of SPIR-V's hints, such as "Unroll"."""
         header, body, next_round, merge = (self.module.new_id() for _ in range(4))
         loop = _Loop(merge, next_round)
         self.has_loops = True
         self._end("Branch", header)
         self._start(header)
-        control = ENUMS["LoopControl"]["None" if may_unroll else "DontUnroll"]
-        self.emit("LoopMerge", merge, next_round, control)
+        self.emit("LoopMerge", merge, next_round, ENUMS["LoopControl"][control])
         self._end("Branch", body)
         self._start(body)
         self._function.loops.append(loop)

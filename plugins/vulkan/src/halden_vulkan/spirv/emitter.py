@@ -22,6 +22,7 @@ from halden_vulkan.target import Target
 
 #: Vulkan promises this much shared memory, so a bundle's kernel may count on it.
 _LEAST_SHARED = 16 << 10
+_MOST_COPIES = 16
 
 
 def compile_kernel(kernel: ir.Kernel, target_name: str) -> Binary:
@@ -68,6 +69,18 @@ def _writes_global(block: ir.Block) -> bool:
     )
 
 
+def _walks_local_array(loop: ir.For) -> bool:
+    """Such an array stays in registers only if the loop is unrolled in full.
+
+    NVIDIA's driver stops at eight copies by itself, which makes a radix sort a quarter slower.
+    """
+    short = isinstance(loop.count, ir.Const) and loop.count.value <= _MOST_COPIES
+    if not short or walk.contains(loop.body, ir.For, ir.Loop, ir.Barrier):
+        return False
+    memories = map(walk.memory, walk.statements(loop.body))
+    return any(isinstance(each, ir.Scratch) and each.space == "local" for each in memories)
+
+
 def _variables_in_memory(body: ir.Block, inputs: Sequence[ir.Var]) -> list[ir.Var]:
     """Those that are assigned twice, or read outside the block that assigns them.
 
@@ -102,6 +115,8 @@ class _Emitter:
         self.builder = builder = Builder()
         self._arithmetic = Arithmetic(builder, target, kernel.info.fast_math, kernel.info.spread)
         self.memory = Memory(builder, target, self._arithmetic, math.prod(self._group_size))
+        #: A spread kernel has the copies that it wants, and on a CPU more are slow to compile.
+        self._unrolls = not (target.software or kernel.info.spread)
         self._values: dict[ir.Var | ir.Id, Value] = {}
         self._variables: dict[ir.Var, Variable] = {}
         #: Whether a barrier at this point has to order accesses to global memory too.
@@ -347,7 +362,9 @@ class _Emitter:
         if isinstance(loop.count, ir.Const) and 0 <= loop.count.value < 2**31:
             count = builder.constant(loop.count.value, Type.U32)
         upcoming = builder.variable(count.type, count.like(0))
-        with self._loop(loop.body):
+        with self._loop(
+            loop.body, "Unroll" if self._unrolls and _walks_local_array(loop) else "None"
+        ):
             counter = upcoming.get()
             with builder.when(counter >= count):
                 builder.leave()
@@ -356,7 +373,7 @@ class _Emitter:
             self._block(loop.body)
 
     @contextlib.contextmanager
-    def _loop(self, body: ir.Block) -> Iterator[None]:
+    def _loop(self, body: ir.Block, control: str = "None") -> Iterator[None]:
         """A spread kernel's loop that only reads global memory has it ordered just at its ends.
 
         On NVIDIA GPUs, a barrier that orders it adds a fence, which slows a product by up to 5%.
@@ -372,7 +389,7 @@ class _Emitter:
         if at_ends:
             self._barrier()
             self._orders_global = False
-        with self.builder.loop(may_unroll=not is_pipeline):
+        with self.builder.loop("DontUnroll" if is_pipeline else control):
             yield
         if at_ends:
             self._orders_global = True
