@@ -58,3 +58,14 @@ def test_the_benchmark_of_tiles_measures_the_chosen_rows(run_command, tmp_path):
     run_command(sys.executable, BENCHMARKS / "tiles.py", *options, "n-body", "x 100", "32^2")
     rows = json.loads(path.read_text())["rows"]
     assert [row["peer"] for row in rows] == ["halden in scalars", "NumPy", "NumPy"]
+
+
+def test_the_benchmark_of_arrays_measures_the_chosen_rows(run_command, tmp_path):
+    path = tmp_path / "rows.json"
+    options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
+    run_command(sys.executable, BENCHMARKS / "arrays.py", *options, "+ row", "chain")
+    rows = json.loads(path.read_text())["rows"]
+    assert [(row["name"], row["peer"]) for row in rows] == [
+        ("cpu: matrix + row", "NumPy"),
+        ("cpu: fused chain of five", "NumPy"),
+    ]

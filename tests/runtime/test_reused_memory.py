@@ -65,9 +65,13 @@ def test_a_migration_whose_reader_gave_up_does_not_undo_a_later_write(new_mock, 
 
     monkeypatch.setattr(streams_of[device._state], "new_queue", pause_after_planning)
     monkeypatch.setattr(Residency, "fetch", lambda *args: (fetch(*args), fetched.set()))
-    with pytest.raises(TimeoutError):
-        x.numpy(timeout=0.1)
-    assert planned.wait(PATIENCE)
+    # On a stalled machine, a reader may give up before its migration has started.
+    for _ in range(10):
+        with pytest.raises(TimeoutError):
+            x.numpy(timeout=0.1)
+        if planned.wait(PATIENCE / 10):
+            break
+    assert planned.is_set()
     queue.fill(x, 7)
     try:
         with pytest.raises(TimeoutError):
