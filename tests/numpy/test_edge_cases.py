@@ -54,11 +54,20 @@ AS_NUMPY = {
     "tensordot over NumPy ints": lambda m: m.tensordot(m.eye(2), m.eye(2), np.array([0, 1])),
     "dot with a number": lambda m: m.dot(m.asarray([1, 2], "f4"), 2.0),
     "add.at of signed ints": lambda m: added_at(m, m.zeros(2, "u4"), [0, 0, 1], [3, -1, -1]),
+    "where without choices": lambda m: m.where(m.asarray(CHOSEN))[0],
+    "cross": lambda m: m.linalg.cross(m.asarray([[1.0, 2, 3], [4, 5, 7]]), m.asarray([2.0, 1, 5])),
+    "diagonal": lambda m: m.linalg.diagonal(m.asarray(np.arange(24).reshape(2, 3, 4)), offset=-1),
+    "outer": lambda m: m.linalg.outer(m.asarray([1.0, 2]), m.asarray([3.0, 4, 5])),
+    "vector_norm of a matrix": lambda m: m.linalg.vector_norm(
+        m.asarray([[1.0, -2], [3, 4]]), ord=1
+    ),
     "no integers of no range": lambda m: m.random.default_rng(0).integers(0, size=0),
 }
 
 RAISE_AS_NUMPY = {
     "round to a fraction": (TypeError, lambda m: m.round(m.ones(1), 1.5)),
+    "where with one choice": (ValueError, lambda m: m.where(m.asarray(CHOSEN), 1)),
+    "an item out of range": (IndexError, lambda m: m.ones(2).item(2)),
     "take None": (TypeError, lambda m: m.take(m.ones(1), None)),
     "take a slice": (TypeError, lambda m: m.take(m.ones(1), slice(1))),
     "an int beside no indices": (IndexError, lambda m: m.ones((2, 3))[5, []]),
@@ -105,6 +114,16 @@ def test_the_result_is_the_standards(wrap, name):
 def test_values_that_do_not_fit_a_selection_get_numpys_message():
     with pytest.raises(ValueError, match=r"shape mismatch: value array of shape \(3,\) could not"):
         xp.zeros(3)[[0, 1]] = xp.zeros(3)
+
+
+def test_differences_that_leave_nothing_are_not_taken_one_by_one():
+    assert xp.diff(xp.ones(10**6), 10**9).shape == (0,)
+    assert xp.diff(xp.ones((0, 10**9)), 10**8).shape == (0, 9 * 10**8)
+
+
+def test_repeats_whose_sum_wraps_are_refused():
+    with pytest.raises(OverflowError, match="repeats"):
+        xp.repeat(xp.ones(4), [2**62] * 4)
 
 
 def test_complex_numbers_have_no_atomic_maximum():

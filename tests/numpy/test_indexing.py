@@ -95,6 +95,20 @@ def test_an_assignment_broadcasts_and_converts_within_a_kind(cpu, rng):
     assert_same(x, a)
 
 
+def test_a_number_is_assigned_to_a_lower_kind_if_nothing_is_lost(cpu):
+    mask, counts = xp.zeros(2, bool), xp.zeros(2, "int32")
+    mask[1], counts[0] = 1, 2.0
+    for target, number in (mask, 2), (counts, 1.5), (counts, xp.nan):
+        with pytest.raises(TypeError, match="astype"):
+            target[0] = number
+    assert (mask.tolist(), counts.tolist()) == ([False, True], [2, 0])
+
+
+def test_a_masked_index_inside_a_list_is_refused(cpu):
+    with pytest.raises(TypeError, match="mask"):
+        xp.ones(2)[[np.ma.array([0, 1], mask=[False, True])]]
+
+
 def test_every_update_counts_although_indices_repeat(device, rng):
     a, index, values = whole(rng, 50), rng.integers(-50, 50, 20_000), whole(rng, 20_000)
     x = hal.array(a)

@@ -56,9 +56,17 @@ def test_work_follows_its_operands_to_their_device(cpu, rng, new_mock):
 
 def test_operands_on_two_devices_are_refused_but_an_assignment_copies(cpu, new_mock):
     here, there = hal.zeros(3, "float32"), hal.full(3, 1.0, "float32", device=new_mock())
-    for add in (here.__add__, hal.fuse(here.__add__)):
-        with pytest.raises(ValueError, match=there.device.uri):
-            add(there)
+    for use in (
+        here.__add__,
+        hal.fuse(here.__add__),
+        here.dot,
+        lambda x: here[x.view("int32")],
+        lambda x: xp.add(here, here, out=x),
+        lambda x: xp.concat([here, x]),
+    ):
+        with pytest.raises(ValueError, match=f"one of its arrays is on {there.device.uri}"):
+            use(there)
+    assert xp.full_like(here, there[0]).device is cpu
     here[:] = there
     assert_same(here, np.ones(3, "float32"))
 
@@ -121,3 +129,9 @@ def test_a_device_without_groups(new_mock, monkeypatch, rng):
         centred = hal.fuse(lambda y: y - y.max(axis=1, keepdims=True))
         assert_same(centred(hal.array(rows)), centred(rows))
         assert (xp.ones(1).dtype, xp.asarray([0.5]).dtype) == (np.float32, np.float32)
+        wide = hal.array(np.ones(len(a)))
+        for use in (x.__add__, x.dot, xp.sum, lambda y: x.mean(dtype=y.dtype)):
+            with pytest.raises(hal.UnsupportedError, match="cannot compute in float64"):
+                use(wide)
+        x[:] = wide
+        assert_same(x, np.ones_like(a))

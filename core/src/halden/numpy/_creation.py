@@ -64,7 +64,6 @@ def asarray(
         except BufferError as error:
             raise ValueError(f"Unable to avoid copy while creating an array: {error}") from None
         return asarray(obj, wanted, copy=copy)
-    result = obj
     if isinstance(obj, hal.Array):
         moves = device is not None and (obj.context is not None or obj.device is not hal.device())
         if not (copy or moves) and (wanted is None or wanted == obj.dtype):
@@ -75,7 +74,7 @@ def asarray(
         converts = wanted is not None and wanted != obj.dtype
         result = hal.array(obj) if moves or not converts else obj
     elif _holds_arrays(obj):
-        result = _manipulation.stack([asarray(each, wanted) for each in obj])
+        result = _manipulation.stack([asarray(each, wanted, device=device) for each in obj])
     elif wanted is not None or hasattr(obj, "dtype"):
         return hal.array(obj, wanted)
     else:
@@ -160,7 +159,7 @@ def full_like(
 ) -> hal.Array:
     """`full`, with the shape, and by default the dtype and device, of an array."""
     shape, dtype = _like(x, dtype)
-    return full(shape, fill_value, dtype)
+    return full(shape, fill_value, dtype, device=hal.device())
 
 
 def _arange(k: int, first: Any, step: Any) -> Any:
@@ -241,7 +240,8 @@ def linspace(
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
     ends = [as_operand(start), as_operand(stop)]
     natural = _dtypes.promoted(*ends, 1.0)
-    dtype = natural if dtype is None else _dtypes.checked(dtype)
+    _dtypes.require_numbers("linspace", natural)
+    dtype = _dtypes.chosen("linspace", dtype, natural)
     ndim = max(map(np.ndim, ends))
     places = _axes.positions((num, *[1] * ndim), [0])
     function = _whole_linspace if dtype.kind in "iu" else _linspace
@@ -308,6 +308,6 @@ def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[hal.Ar
         axes[:2] = axes[:2][::-1]
     lines = [
         _manipulation.reshape(each, [-1 if n == axis else 1 for n in range(len(arrays))])
-        for each, axis in zip(arrays, axes, strict=True)
+        for each, axis in zip(map(as_array, arrays), axes, strict=True)
     ]
     return tuple(map(hal.array, _manipulation.broadcast_arrays(*lines)))

@@ -35,9 +35,29 @@ def checked(dtype: DTypeLike) -> DType:
 
 
 def require_numbers(name: str, *dtypes: DType) -> None:
+    """Refuses, in a function's name, the dtypes that are not `computable`."""
     for dtype in dtypes:
         if kind_of(dtype) not in "biufc":
-            raise TypeError(f"{name} takes numbers, not {dtype}; pass a field, or x.view(np.int64)")
+            cure = "; pass a field, or x.view(np.int64)" if dtype.kind in "VmM" else ""
+            raise TypeError(f"{name} takes numbers, not {dtype}{cure}")
+        if supported(dtype) != dtype:
+            raise hal.UnsupportedError(
+                f"{name} cannot compute in {dtype}, since {hal.device().uri} lacks float64; ask "
+                f"for {supported(dtype)}, or convert the array with astype"
+            )
+
+
+def computable(dtype: DType) -> bool:
+    """Whether a kernel on the current device can compute with it."""
+    return kind_of(dtype) in "biufc" and supported(dtype) == dtype
+
+
+def chosen(name: str, dtype: DTypeLike | None, default: DType) -> DType:
+    """The `dtype=` of a function that computes in it."""
+    if dtype is None:
+        return default
+    require_numbers(name, found := checked(dtype))
+    return found
 
 
 def supported(dtype: DType, *operands: DType, device: hal.Device | None = None) -> DType:

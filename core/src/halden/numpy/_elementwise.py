@@ -4,14 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 import halden as hal
-from halden.numpy import _dtypes, _gather, _map, _shortcuts, _updates
+from halden.numpy import _dtypes, _gather, _indexing, _map, _shortcuts, _updates
 from halden.numpy._dtypes import BOOL, DType, convert, kind_of
-from halden.numpy._operands import as_array, as_operand, placed
+from halden.numpy._operands import as_array, as_operand, placed, require_here
 
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
 
@@ -106,7 +106,7 @@ def _loop(ufunc: np.ufunc, operands: list[Any], out: hal.Array | None) -> _Loop:
     arrays = [x.dtype for x in operands if isinstance(x, hal.Array)]
     if all(isinstance(each, type) for each in given):
         given = [np.dtype(each) for each in given]
-    _dtypes.require_numbers(ufunc.__name__, *(x for x in given if isinstance(x, np.dtype)))
+    _dtypes.require_numbers(ufunc.__name__, *arrays, *([] if out is None else [out.dtype]))
     found = ufunc.resolve_dtypes((*given, None if out is None else out.dtype), casting="same_kind")
     *inputs, output = [_dtypes.supported(dtype, *arrays) for dtype in found]
     _dtypes.require_numbers(ufunc.__name__, *inputs)
@@ -120,7 +120,7 @@ def _general(ufunc: np.ufunc, *arguments: Any) -> hal.Array:
     if not (out is None or isinstance(out, hal.Array)):
         raise TypeError(f"out must be a halden Array, not {type(out).__name__}")
     operands = [as_operand(each) for each in given]
-    function, inputs, output = _loop(ufunc, operands, out)
+    function, inputs, output = _loop(ufunc, operands, out if out is None else require_here(out))
     try:
         operands = [
             x if isinstance(x, hal.Array) else dtype.type(x)
@@ -270,12 +270,23 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b)
 
 
+@overload
+def where(condition: Any, /) -> tuple[hal.Array, ...]: ...
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> hal.Array: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where the condition holds, and `x2` elsewhere. Without either, it is `nonzero`."""
+    if (x1 is None) != (x2 is None):
+        raise ValueError("either both or neither of x and y should be given")
+    return _indexing.nonzero(condition) if x1 is None else _choose(condition, x1, x2)
+
+
 @placed
-def where(condition: Any, x1: Any, x2: Any, /) -> hal.Array:
-    """`x1` where the condition holds, and `x2` elsewhere."""
+def _choose(condition: Any, x1: Any, x2: Any) -> hal.Array:
     condition, choices = as_array(condition), (as_operand(x1), as_operand(x2))
     _dtypes.require_numbers("where", condition.dtype)
     if kind_of(dtype := _dtypes.promoted(*choices)) in "biufc":
+        _dtypes.require_numbers("where", dtype)
         function = _typed(_where, BOOL, dtype, dtype)
         return _map.elementwise(function, dtype, condition, *_in_dtype(choices, dtype))
     # Records and times move as words.

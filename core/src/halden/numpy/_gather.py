@@ -11,7 +11,7 @@ import numpy as np
 import halden as hal
 from halden.numpy import _dtypes, _map, _reducers, _scan
 from halden.numpy._axes import Ramp, Shape, Whole
-from halden.numpy._dtypes import INT64, DType, kind_of
+from halden.numpy._dtypes import INT64, DType
 
 #: 2**64 over the golden ratio, which scatters any regular set of keys.
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -50,7 +50,7 @@ def cast(x: hal.Array, dtype: DType) -> hal.Array:
     """`x` itself if it has the dtype. The host converts what no kernel of this device can."""
     if x.dtype == dtype:
         return x
-    if all(kind_of(t) in "biufc" and _dtypes.supported(t) == t for t in (x.dtype, dtype)):
+    if _dtypes.computable(x.dtype) and _dtypes.computable(dtype):
         return _map.converted(x, dtype)
     return hal.array(x.numpy().astype(dtype))
 

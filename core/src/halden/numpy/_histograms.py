@@ -228,7 +228,7 @@ def histogram(
     if not np.ndim(bins):
         (edges, more), find = _even_edges(x, operator.index(bins), range), _between_even_edges
     elif isinstance(bins, hal.Array):
-        edges = hal.array(bins)
+        edges = hal.array(as_array(bins))
         _map.launch(_check_rises, [edges[1:]], [bins[:-1], bins[1:]])
     else:
         edges = as_array(np.histogram_bin_edges([], bins))

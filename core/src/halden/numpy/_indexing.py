@@ -57,10 +57,10 @@ def assign(target: hal.Array, source: hal.Array) -> None:
     _fitted(source, target.shape)
     if source.overlaps(target) or not is_here(source):
         source = hal.array(source)
-    if source.dtype == target.dtype:
-        target.copy_from(_fitted(source, target.shape))
-    else:
+    if source.dtype != target.dtype and all(map(_dtypes.computable, (source.dtype, target.dtype))):
         _map.elementwise_into(target, _map.copy, _fitted(source, target.shape))
+    else:
+        target.copy_from(_fitted(_gather.cast(source, target.dtype), target.shape))
 
 
 def values_for(target: hal.Array, values: Any) -> hal.Array:
@@ -71,11 +71,16 @@ def values_for(target: hal.Array, values: Any) -> hal.Array:
         check_assignable(values.dtype, target.dtype)
         if values.overlaps(target) or not is_here(values):
             values = hal.array(values)
-        return _map.converted(values, target.dtype)
+        return _gather.cast(values, target.dtype)
     shape = np.shape(np.asarray(values, target.dtype) if target.dtype.names else values)
     uploaded = hal.empty(shape, target.dtype)
     uploaded[...] = values
     return uploaded
+
+
+def _is_masked(part: Any, ndim: int) -> bool:
+    nested = ndim > 1 and isinstance(part, (list, tuple))
+    return any(_is_masked(each, ndim - 1) for each in part) if nested else np.ma.is_masked(part)
 
 
 def _index_array(part: Any) -> Any:
@@ -85,10 +90,10 @@ def _index_array(part: Any) -> Any:
     if isinstance(part, hal.Array) or is_foreign(part):
         part = as_array(part)
     elif isinstance(part, (list, tuple, range, np.ndarray, bool, np.bool)):
-        if np.ma.is_masked(part):
+        given, part = part, np.asarray(part)
+        if _is_masked(given, part.ndim):
             raise TypeError("a masked array would lose its mask; pass x.filled(value)")
-        is_array, part = isinstance(part, np.ndarray), np.asarray(part)
-        part = part if is_array or part.size else part.astype(INT64)
+        part = part if isinstance(given, np.ndarray) or part.size else part.astype(INT64)
     elif hasattr(part, "__index__"):
         return np.asarray(operator.index(part))
     else:

@@ -124,7 +124,7 @@ def expand_dims(x: Any, /, axis: int | tuple[int, ...] = 0) -> hal.Array:
     """A view with axes of length 1 at these places."""
     array, wanted = as_array(x), as_shape(axis)
     ndim = array.ndim + len(wanted)
-    places = normalize_axis_tuple(wanted, ndim)
+    places = set(normalize_axis_tuple(wanted, ndim))
     return array[tuple(None if number in places else _ALL for number in range(ndim))]
 
 
@@ -275,9 +275,12 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> hal.Array:
     if not counts.size:
         return hal.array(x)
     ends = _statistics.cumulative_sum(counts, dtype=INT64)
-    total, least = stack([ends[-1], _map.converted(_statistics.min(counts), INT64)]).tolist()
-    if least < 0:
+    lowest = _map.converted(_statistics.min(counts), INT64), _statistics.min(ends)
+    total, least_count, least_end = stack([ends[-1], *lowest]).tolist()
+    if least_count < 0:
         raise ValueError("repeats may not contain negative values.")
+    if least_end < 0:
+        raise OverflowError("the repeats add up to 2**63 or more")
     owners = _map.elementwise(_owner, INT64, _axes.positions((total,), [0]), Whole(ends))
     return _indexing.take(x, owners, axis)
 
@@ -288,7 +291,7 @@ def diff(
 ) -> hal.Array:
     """The differences of neighbours along an axis, taken `n` times."""
     x = as_array(x)
-    if n < 0:
+    if (n := operator.index(n)) < 0:
         raise ValueError(f"order must be non-negative but got {n}")
     if not x.ndim:
         raise ValueError("diff requires input that is at least one dimensional")
@@ -299,6 +302,8 @@ def diff(
         x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     difference = _elementwise.not_equal if x.dtype.kind == "b" else _elementwise.subtract
     result: hal.Array = x
-    for _ in range(min(n, x.shape[axis] + 1)):
+    if n and (n >= x.shape[axis] or not x.size):  # No element is left, so one step will do.
+        result, n = x[_along(axis, slice(n - 1, None))], 1
+    for _ in range(n):
         result = difference(result[_along(axis, slice(1, None))], result[_along(axis, slice(-1))])
     return result

@@ -53,7 +53,7 @@ def in_place(name: str, x: hal.Array, other: Any) -> Any:
 @placed
 def self_equal(x: hal.Array) -> Any:
     """Also of records, times and dtypes that the device lacks, which only the host can compare."""
-    if _dtypes.kind_of(x.dtype) in "biufc" and _dtypes.supported(x.dtype) == x.dtype:
+    if _dtypes.computable(x.dtype):
         return apply(np.equal, (x, x))
     values = x.numpy()
     return hal.array(values == values)

@@ -44,6 +44,16 @@ def is_here(x: hal.Array) -> bool:
     return hal.device() in (x.context.devices if x.context else (x.device,))
 
 
+def require_here(x: hal.Array) -> hal.Array:
+    if not is_here(x):
+        here = hal.device().uri
+        raise ValueError(
+            f"the operation runs on {here}, but one of its arrays is on {x.device.uri}; "
+            f"copy that with .to({here!r})"
+        )
+    return x
+
+
 def _arrays_in(items: Any) -> list[hal.Array]:
     if hal.Array not in map(type, items):
         return []
@@ -85,9 +95,9 @@ def is_foreign(value: Any) -> bool:
 
 
 def as_array(value: Any) -> hal.Array:
-    """Host values get the current device's default dtypes."""
+    """An array that the current device can use. Host values get its default dtypes."""
     if isinstance(value, hal.Array):
-        return value
+        return require_here(value)
     array = hal.array(value)
     dtype = _dtypes.supported(array.dtype)
     return array if dtype == array.dtype else hal.array(value, dtype)
@@ -95,7 +105,9 @@ def as_array(value: Any) -> hal.Array:
 
 def as_operand(value: Any) -> Any:
     """An array, a NumPy scalar, or a Python number, which adapts to the other operands."""
-    if isinstance(value, (hal.Array, np.generic)) or type(value) in _NUMBERS:
+    if isinstance(value, hal.Array):
+        return require_here(value)
+    if isinstance(value, np.generic) or type(value) in _NUMBERS:
         return value
     for base in _NUMBERS:
         if isinstance(value, base):

@@ -39,11 +39,10 @@ def _with_ufunc(
     return _reduce.reduce(reducer, dtype, copy, (x,), x.shape, axes, keepdims, empty=empty)
 
 
-def _total_dtype(x: hal.Array, dtype: DTypeLike | None) -> DType:
-    if dtype is not None:
-        return _dtypes.checked(dtype)
+def _total_dtype(name: str, x: hal.Array, dtype: DTypeLike | None) -> DType:
     given = x.dtype
-    return INT64 if given.kind in "bi" else np.dtype("uint64") if given.kind == "u" else given
+    wide = INT64 if given.kind in "bi" else np.dtype("uint64") if given.kind == "u" else given
+    return _dtypes.chosen(name, dtype, wide)
 
 
 def inexact(dtype: DType) -> DType:
@@ -57,7 +56,7 @@ def sum(
 ) -> hal.Array:
     """The sum, in pairs. Small integers are added as 64-bit ones."""
     x = _numbers("sum", x)
-    return _with_ufunc(np.add, x, _total_dtype(x, dtype), axis, keepdims, 0)
+    return _with_ufunc(np.add, x, _total_dtype("sum", x, dtype), axis, keepdims, 0)
 
 
 @remembered
@@ -66,7 +65,7 @@ def prod(
 ) -> hal.Array:
     """The product. Small integers are multiplied as 64-bit ones."""
     x = _numbers("prod", x)
-    return _with_ufunc(np.multiply, x, _total_dtype(x, dtype), axis, keepdims, 1)
+    return _with_ufunc(np.multiply, x, _total_dtype("prod", x, dtype), axis, keepdims, 1)
 
 
 @remembered
@@ -157,7 +156,7 @@ def mean(
 ) -> hal.Array:
     """The sum over the count. That of no elements is nan."""
     x = _numbers("mean", x)
-    result = inexact(x.dtype) if dtype is None else _dtypes.checked(dtype)
+    result = _dtypes.chosen("mean", dtype, inexact(x.dtype))
     held = accumulator(inexact(result))
     return _average(_reducers.mean, held, result, copy, (x,), axes_among(x, axis), keepdims)
 
@@ -174,8 +173,9 @@ def _squared_deviation(value: Any, centre: Any) -> Any:
 
 
 def _spread(
+    name: str,
     finish: Any,
-    x: hal.Array,
+    given: Any,
     axis: Axes,
     dtype: Any,
     correction: float,
@@ -184,7 +184,8 @@ def _spread(
 ) -> hal.Array:
     if correction and ddof:
         raise ValueError("ddof and correction can't be provided simultaneously.")
-    axes, dtype = axes_among(x, axis), inexact(x.dtype) if dtype is None else _dtypes.checked(dtype)
+    x = _numbers(name, given)
+    axes, dtype = axes_among(x, axis), _dtypes.chosen(name, dtype, inexact(x.dtype))
     held = accumulator(inexact(dtype))
     held = np.result_type(held, 1j) if x.dtype.kind == "c" else held
     centre = _average(_reducers.mean, held, held, copy, (x,), axes, True)
@@ -206,7 +207,7 @@ def var(
     ddof: float = 0,
 ) -> hal.Array:
     """The sum of squared deviations, over the count less `correction`, which is NumPy's `ddof`."""
-    return _spread(_reducers.mean, _numbers("var", x), axis, dtype, correction, ddof, keepdims)
+    return _spread("var", _reducers.mean, x, axis, dtype, correction, ddof, keepdims)
 
 
 @placed
@@ -221,18 +222,19 @@ def std(
     ddof: float = 0,
 ) -> hal.Array:
     """The square root of `var`."""
-    return _spread(_reducers.root_mean, _numbers("std", x), axis, dtype, correction, ddof, keepdims)
+    return _spread("std", _reducers.root_mean, x, axis, dtype, correction, ddof, keepdims)
 
 
 def _cumulative(
-    ufunc: np.ufunc, x: hal.Array, axis: int | None, dtype: Any, include_initial: bool
+    name: str, ufunc: np.ufunc, given: Any, axis: int | None, dtype: Any, include_initial: bool
 ) -> hal.Array:
+    x = _numbers(name, given)
     x = x if x.ndim else x[None]
     if axis is None and x.ndim > 1:
         raise ValueError(
             "For arrays which have more than one dimension ``axis`` argument is required."
         )
-    axis, dtype = normalize_axis_index(axis or 0, x.ndim), _total_dtype(x, dtype)
+    axis, dtype = normalize_axis_index(axis or 0, x.ndim), _total_dtype(name, x, dtype)
     shape = tuple(n + (include_initial and k == axis) for k, n in enumerate(x.shape))
     body = out = hal.empty(shape, dtype)
     if include_initial:
@@ -256,7 +258,7 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> hal.Array:
     """The running sums along an axis, which only an array of one axis may leave out."""
-    return _cumulative(np.add, _numbers("cumulative_sum", x), axis, dtype, include_initial)
+    return _cumulative("cumulative_sum", np.add, x, axis, dtype, include_initial)
 
 
 @placed
@@ -269,7 +271,7 @@ def cumulative_prod(
     include_initial: bool = False,
 ) -> hal.Array:
     """The running products along an axis, which only an array of one axis may leave out."""
-    return _cumulative(np.multiply, _numbers("cumulative_prod", x), axis, dtype, include_initial)
+    return _cumulative("cumulative_prod", np.multiply, x, axis, dtype, include_initial)
 
 
 @placed

@@ -84,9 +84,13 @@ def _update(ufunc: np.ufunc, selection: _gather.Selection, given: hal.Array) -> 
         return
     targets, steps = _gather.targets_of(selection, x.itemsize)
     table, rest = x.buffer.view("uint8").view(x.dtype), Ramp(values.shape, steps)
-    adds = x.dtype.kind in "iu" and x.itemsize == 8 and ufunc in (np.add, np.subtract)
-    if adds and hal.Feature.ATOMICS64 not in hal.device().features:
+    if _dtypes.part(x.dtype).itemsize < 8 or hal.Feature.ATOMICS64 in hal.device().features:
+        _map.launch(_updater(ufunc), [], [values, Whole(table), targets, rest])
+    elif x.dtype.kind in "iu" and ufunc in (np.add, np.subtract):
         halves = Whole(table.view("uint32"))
         _map.launch(_add_in_halves, [], [values, halves, targets, rest, ufunc is np.subtract])
     else:
-        _map.launch(_updater(ufunc), [], [values, Whole(table), targets, rest])
+        raise hal.UnsupportedError(
+            f"{ufunc.__name__}.at of {x.dtype} needs 64-bit atomics, which {hal.device().uri} "
+            "lacks; convert the array to a narrower dtype"
+        )

@@ -19,6 +19,9 @@ from halden.numpy._operands import as_array, as_operand, placed
 
 __all__ = ["Generator", "default_rng"]
 
+#: Guards the `_stream` of every generator. A lock of its own would keep one from being pickled.
+_lock = threading.Lock()
+
 
 @functools.cache
 def _kernel(method: str, each: int) -> hal.Kernel:
@@ -106,7 +109,7 @@ class Generator:
     def _floats(
         self, method: str, size: Any, dtype: DTypeLike | None, *parameters: Any
     ) -> hal.Array:
-        dtype = _dtypes.supported(FLOAT64) if dtype is None else _dtypes.checked(dtype)
+        dtype = _dtypes.chosen(method, dtype, _dtypes.supported(FLOAT64))
         if kind_of(dtype) != "f":
             raise TypeError(f"Unsupported dtype {dtype!r} for {method}; it must be a real float")
         return self._draw(method, _shape(size, *parameters), dtype)
@@ -208,9 +211,6 @@ class Generator:
         return order if given is None else _indexing.take(given, order, axis)
 
 
-_lock = threading.Lock()
-
-
 def _bound(value: Any, less: int, least: Any, most: Any) -> Any:
     if value < least or (less == 1 and value == least) or value - value.dtype.type(less) > most:
         raise ValueError(f"the bound {value} of integers() is out of range for its dtype")
@@ -235,5 +235,5 @@ def _shape(size: Any, *parameters: Any) -> tuple[int, ...]:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A generator for ints, a `SeedSequence`, or None for fresh entropy. One is given back."""
+    """A generator seeded by ints, a `SeedSequence`, or for None, the system. One passes through."""
     return seed if isinstance(seed, Generator) else Generator(seed)

@@ -327,7 +327,10 @@ class Array(_Shared, TypedMemory, Arithmetic):
         """Waits for the only element, or the one at an index, and gives it as a Python value."""
         where = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
         if len(where) == 1:
-            where = np.unravel_index(range(self.size)[where[0]], self.shape or (1,))[: self.ndim]
+            place = operator.index(where[0])
+            if not -self.size <= place < self.size:
+                raise IndexError(f"index {place} is out of bounds for size {self.size}")
+            where = np.unravel_index(place % self.size, self.shape or (1,))[: self.ndim]
         element = self[where]
         if element.size != 1:
             raise ValueError("can only convert an array of size 1 to a Python scalar")
