@@ -56,6 +56,13 @@ def test_rows_that_no_group_can_hold(cpu, rng):
     assert_same(centred(hal.array(a)), centred(a))
 
 
+def test_the_sum_of_a_long_row_is_accurate(cpu, kernels):
+    a = np.full((2, 16_000), 0.1, "float32")
+    result, count = kernels(hal.fuse(lambda x: x.sum(axis=1) + 1), hal.array(a))
+    assert_same(result, a.sum(axis=1) + 1, rtol=1e-6)
+    assert count == 1
+
+
 def random_program(seed):
     """Its integers wrap, so any order of work gives the same bits."""
 
@@ -266,6 +273,18 @@ def test_it_means_what_it_does_in_numpy(cpu, a, function):
     results = hal.fuse(function)(hal.array(a))
     for actual, expected in zip(results, function(a.copy()), strict=True):
         assert_same(actual, expected)
+
+
+def test_a_reduction_has_the_shape_of_its_terms_and_not_of_their_operands(cpu, a):
+    @hal.fuse
+    def function(x):
+        y = x + 1
+        xp.add(x[0], 1, out=y)
+        return y.sum(), (x + 1)[None].sum(0)
+
+    total, same = function(hal.array(a))
+    assert_same(total, 8 * (a[0] + 1))
+    assert_same(same, a + 1)
 
 
 def test_what_escapes_has_its_values_also_after_an_exception(cpu, a, kernels):

@@ -14,9 +14,9 @@ def test_small_products(device, rng):
 
 
 def test_large_products_with_partial_tiles(cpu, rng):
-    """The second has so few tiles that its sums are cut into parts."""
-    for m, k, n in [(61, 301, 131), (17, 8201, 19)]:
-        a, b = whole(rng, (m, k), bound=9), whole(rng, (n, k), bound=9)
+    """The second has so few tiles that its sums are cut into parts. The third is a batch."""
+    for *rows, k, n in [(61, 301, 131), (17, 8201, 19), (2, 61, 301, 131)]:
+        a, b = whole(rng, (*rows, k), bound=9), whole(rng, (n, k), bound=9)
         assert_same(hal.array(a) @ hal.array(b).T, a @ b.T)
 
 

@@ -23,6 +23,13 @@ def test_sums_along_an_axis(device, rng, axis):
         assert_same(xp.sum(hal.array(a), axis, keepdims=keepdims), a.sum(axis, keepdims=keepdims))
 
 
+def test_an_array_that_gives_the_axis_is_read_at_each_call(cpu, rng):
+    a, axis = whole(rng, (2, 3)), hal.zeros((), "int64")
+    for number in (0, 1):
+        axis.fill(number)
+        assert_same(xp.sum(hal.array(a), axis), a.sum(number))
+
+
 @pytest.mark.parametrize("axis", [None, (0, -1)])
 def test_sums_of_strided_views(cpu, rng, axis):
     for _ in range(4):

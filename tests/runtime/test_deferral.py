@@ -122,3 +122,29 @@ def test_an_earlier_host_call_writes_the_source_first(copies):
     gate.signal(1)
     assert written.wait(60)
     assert y.tolist() == [7, 7, 7]
+
+
+def test_a_promise_is_kept_before_another_deferral_reads_it(copies):
+    other = Copies()
+    y = copies.copy(hal.array([1, 2, 3]))
+    z = other.copy(y)
+    assert copies.runs == [["copy"]]
+    assert z.tolist() == [1, 2, 3]
+
+
+def test_two_threads_do_their_work_on_one_queue_at_once(device):
+    queue, both, done = device.queue(), threading.Barrier(2), []
+
+    def work(wanted):
+        both.wait(60)
+        queue.signal(hal.Semaphore(), 1)
+        done.append(wanted)
+
+    deferrals = [hal.Deferral(queue, work) for _ in range(2)]
+    promised = [each.promise(1, "int64", None) for each in deferrals]
+    threads = [threading.Thread(target=each.run, daemon=True) for each in deferrals]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert len(done) == len(promised)

@@ -22,6 +22,8 @@ from halden.numpy._reduce import Reducer
 #: The longest row that a group holds, and the longest that it is given if there is no other row.
 _MAX_ROW_BYTES, _MAX_LONE_ROW_BYTES = 64 << 10, 4 << 10
 _MAX_PLANS = 1024
+#: Every `_width` above it is a multiple of 128.
+_LONGEST_PLAIN_SUM = 256
 #: For each axis of a node, that of the launch which it follows, or None if its length is 1.
 _Placing = tuple[int | None, ...]
 
@@ -73,19 +75,24 @@ def _function(name: str, steps: Any, results: Shape) -> Function:
 
 
 @functools.cache
-def _row_reduction(reducer: Reducer) -> Function:
+def _row_reduction(reducer: Reducer, on_cpu: bool) -> Function:
+    """A core has few lanes, each of which adds its terms in a row. So it folds a long sum first."""
     start, finish, of_row, identity = (
         reducer.start,
         reducer.finish,
         reducer.of_row,
         reducer.identity,
     )
+    folds = (8, 8) if on_cpu and of_row is np.sum and reducer.dtypes[0].kind in "fc" else ()
 
     def reduce_row(terms: Any, extra: Any, inside: Any) -> Any:
         assert of_row is not None
         assert identity is not None
-        total = of_row(np.where(inside, start(terms)[0], identity[0]))
-        return finish((convert(total, identity[0].dtype),), extra)
+        row = np.where(inside, start(terms)[0], identity[0])
+        for fold in folds:
+            if len(row) > _LONGEST_PLAIN_SUM:
+                row = np.sum(row.reshape(fold, len(row) // fold), axis=0)
+        return finish((convert(of_row(row), identity[0].dtype),), extra)
 
     return reduce_row
 
@@ -159,7 +166,8 @@ class _Program:
                 self.reductions += 1
                 terms = self.number(node.terms, _reshaped(_in_place(self.shape), node.terms.shape))
                 sources = terms, self.number(node.extra, ()), ~0
-                return self._step(_row_reduction(node.reducer), node.dtype, sources)
+                function = _row_reduction(node.reducer, hal.device().info.kind == "cpu")
+                return self._step(function, node.dtype, sources)
             known = self._plan.reduced(node)
         if known is not None:
             self.operands.append(self.argument(known, placing))
@@ -255,7 +263,7 @@ class _Plan:
             self._do(lambda v: v.append(hal.empty(node.shape, node.dtype)))
         given = _given(self.values, operands)
         step = _reduce.Reduction(
-            node.reducer, function, given, node.axes, node.shape, node.dtype, 0
+            node.reducer, function, given, node.axes, node.shape, node.dtype, 0, node.terms.shape
         )
         self._do(lambda v: step.launch(v[out], _given(v, operands), v[node.extra.number]))
         self.done[node] = out

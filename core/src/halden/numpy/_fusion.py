@@ -72,10 +72,14 @@ class Recorder:
         finally:
             this_thread.recorder = outer
 
-    def _follow_queue(self) -> hal.Deferral:
+    def _prepare(self, operands: Sequence[Any]) -> hal.Deferral:
         if (queue := hal.queue()) is not self._queue:
             self.finish()
             self._use(queue)
+        # What others have promised is queued before the lock is held, for they may be asking too.
+        for x in operands:
+            if isinstance(x, hal.Array):
+                self._deferral.label(x)
         return self._deferral
 
     def _sources(self, shape: Shape, operands: Sequence[Any]) -> tuple[Node, ...] | None:
@@ -116,7 +120,7 @@ class Recorder:
     def map(
         self, function: Function, result: Result, dtype: DType, operands: Sequence[Any]
     ) -> hal.Array | None:
-        deferral = self._follow_queue()
+        deferral = self._prepare(operands)
         with deferral.lock:
             if (sources := self._sources(result.shape, operands)) is None:
                 return None
@@ -126,7 +130,7 @@ class Recorder:
 
     def update(self, out: hal.Array, function: Function, operands: Sequence[Any]) -> bool:
         """Records a step that overwrites an array, if that is a promised one."""
-        deferral = self._follow_queue()
+        deferral = self._prepare((out, *operands))
         with deferral.lock:
             sources = self._sources(out.shape, operands) if deferral.label(out) else None
             promise = deferral.label(out)
@@ -137,7 +141,7 @@ class Recorder:
             return True
 
     def reduce(self, step: _reduce.Reduction, operands: Sequence[Any]) -> hal.Array | None:
-        deferral = self._follow_queue()
+        deferral = self._prepare(operands)
         with deferral.lock:
             if (sources := self._sources(step.terms, operands)) is None:
                 return None

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import halden as hal
 from halden.numpy import _axes, _dtypes, _elementwise, _map, _reduce, _reducers, _statistics
-from halden.numpy._axes import Shape, pattern, shape_text, viewed
+from halden.numpy._axes import Shape, pattern, shape_text, unravel, viewed
 from halden.numpy._dtypes import DType, accumulator, convert, kind_of
 from halden.numpy._manipulation import as_shape, broadcast_to, moveaxis, permute_dims, reshape
 from halden.numpy._operands import as_array, placed
@@ -44,8 +44,9 @@ def _sum_of_products(a: hal.Array, b: hal.Array, axis: int, conjugate: bool = Fa
 def _tile_kernel(side: int, depth: int) -> hal.Kernel:
     def matmul(c: Any, a: Any, b: Any, run: int) -> None:
         """The first axis of `c` is for the parts of the sums, each of `run` terms."""
-        index = hal.global_id()
-        part, batch, i, j = index[0], index[1:-2], index[-2], index[-1]
+        number, i, j = hal.global_id()  # With more than three axes, one thread would hold a tile.
+        index = unravel(number, c.shape[:-2])
+        part, batch = index[0], index[1:]
         left, right = (a[batch], b[batch]) if len(batch) else (a, b)
         total = np.zeros((side, side), np.float32 if c.dtype.itemsize == 2 else c.dtype)
         for k in range(part * run, min((part + 1) * run, left.shape[1]), depth):
@@ -91,7 +92,8 @@ def _by_tiles(a: hal.Array, b: hal.Array, batch: Shape, dtype: DType) -> hal.Arr
         ]
         shape, strides, offset = windows[0]
         windows[0] = (parts, *shape), (out.strides[0], *strides), offset
-        _tile_kernel(side, depth)(*viewed((out, a, b), windows), run, over=(parts, *extents, *grid))
+        over = parts * math.prod(extents), *grid
+        _tile_kernel(side, depth)(*viewed((out, a, b), windows), run, over=over)
     return _map.converted(out[0] if parts == 1 else _statistics.sum(out, 0, out.dtype), dtype)
 
 

@@ -18,7 +18,7 @@ import halden as hal
 from halden.numpy import _axes
 from halden.numpy._axes import Axis, Pattern, Shape, Window, load_all, pattern, unravel, viewed
 from halden.numpy._dtypes import DType, convert
-from halden.numpy._map import Function, copy, result_of
+from halden.numpy._map import Function, copy
 from halden.numpy._operands import this_thread
 from halden.numpy._shortcuts import Launch, Step
 
@@ -170,13 +170,13 @@ def _cut(along: Axis, kept: list[Axis], lead: int, group: int, units: int) -> tu
 def _plan(
     reducer: Reducer,
     patterns: tuple[Pattern, ...],
+    shape: Shape,
     reduced: Shape,
     out: Shape,
     size: int,
     device: hal.Device,
 ) -> list[_Level]:
     """For results of `size` bytes, in C order. Steps are those of the operands, then the result."""
-    shape = _axes.common_shape(patterns)
     result = tuple(1 if axis in reduced else n for axis, n in enumerate(shape))
     strides = _axes.dense_strides(result, size)
     axes = _axes.axes_of(shape, (*patterns, (result, strides, True)))
@@ -252,7 +252,8 @@ def _kernels(
 class Reduction:
     """A reduction that is planned for operands of some types and layouts, on the current device.
 
-    Calling it gives a new array. `shape` has an element for each index of the other axes.
+    Calling it gives a new array. The operands broadcast to `terms`, by default their common
+    shape. `shape` has an element for each index of the other axes.
     """
 
     def __init__(
@@ -264,14 +265,17 @@ class Reduction:
         shape: Shape,
         dtype: DType,
         extra: Any,
+        terms: Shape | None = None,
     ) -> None:
         self.reducer, self.function, self.axes = reducer, function, axes
         self.shape, self.dtype, self.extra = shape, dtype, extra
         patterns = tuple(map(pattern, operands))
-        self.terms = result_of(patterns).shape
+        self.terms = _axes.common_shape(patterns) if terms is None else terms
         self._more = (_axes.positions(self.terms, axes),) if reducer.indexed else ()
         patterns += tuple(map(pattern, self._more))
-        self._levels = _plan(reducer, patterns, axes, shape, dtype.itemsize, hal.device())
+        self._levels = _plan(
+            reducer, patterns, self.terms, axes, shape, dtype.itemsize, hal.device()
+        )
         self._kernels = _kernels(reducer, function, operands[0], dtype, self._levels)
 
     def __call__(self, operands: tuple[Any, ...]) -> hal.Array:
@@ -335,7 +339,7 @@ def reduce(
                 else f"zero-size array to reduction operation {reducer.name} which has no identity"
             )
         return hal.full(result, np.array(empty or 0).astype(dtype), dtype)
-    reduction = Reduction(reducer, function, operands, axes, result, dtype, extra)
+    reduction = Reduction(reducer, function, operands, axes, result, dtype, extra, shape)
     out = reduction(tuple(operands))
     if this_thread.steps is not None:
         this_thread.steps.append(Step(out, tuple(operands), reduction, reduction.only_launch()))

@@ -18,6 +18,7 @@ from halden.numpy._operands import placed, this_thread
 _P = ParamSpec("_P")
 _Array = hal.Array
 _MAX_KNOWN = 4096
+_PLAIN = int, float, str, type, np.generic, np.dtype, np.ufunc
 
 
 class Launch(NamedTuple):
@@ -95,15 +96,24 @@ def _learn(key: Any, function: Any, settings: Any, operands: tuple[Any, ...]) ->
     used, more = step.operands[: len(operands)], step.operands[len(operands) :]
     classes = [type(x) if isinstance(x, np.generic) else None for x in used]
     own = all(
-        isinstance(given, (int, float, complex, np.generic)) if cls else x is given
+        isinstance(given, (int, float, complex, np.generic))
+        if cls
+        else x is given and type(x) is _Array
         for cls, x, given in zip(classes, used, operands, strict=True)
     )
     here = all(x.device is key[2] for x in operands if type(x) is _Array)
-    if own and here and all(isinstance(x, np.generic) for x in more):
+    if own and here and _is_plain(settings) and all(isinstance(x, np.generic) for x in more):
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
         _known[key] = any(classes) and classes, more, step.again, step.launch
     return result
+
+
+def _is_plain(setting: Any) -> bool:
+    """Whether it cannot change. An array that stands for an axis has a hash too, but can."""
+    if isinstance(setting, tuple):
+        return all(map(_is_plain, setting))
+    return setting is None or isinstance(setting, _PLAIN)
 
 
 def forget() -> None:

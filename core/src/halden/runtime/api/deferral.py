@@ -35,7 +35,8 @@ class Deferral:
         self._host_call = this_thread.host_call
         self._promises: WeakTable[Storage, tuple[Any, Layout]] = WeakTable()
         self._read: set[Block] = set()
-        self._running = False
+        #: The thread that is doing the work.
+        self._runner: int | None = None
 
     @property
     def lock(self) -> AbstractContextManager[Any]:
@@ -58,20 +59,28 @@ class Deferral:
         return Array(view)
 
     def label(self, array: Array) -> Any:
-        """That of the promise whose memory an array is in, or None if it is in none."""
+        """That of the promise whose memory an array is in, or None if it is in none.
+
+        If another deferral has promised the array, that one's work is queued now.
+        """
         storage = view_of(array).storage
         storage.check_live("the array")
         entry = self._promises.get(storage)
-        return None if entry is None else entry[0]
+        if entry is not None:
+            return entry[0]
+        for other in deferrals.copy():
+            if other is not self:
+                other._before_use(storage, False)
+        return None
 
     def run(self) -> None:
         """Queues the work now, if anything is promised."""
         with self._lock:
-            if self._running or self not in deferrals:
+            if self._runner is not None or self not in deferrals:
                 return
             promised = [each for each in self._promises.alive() if each.keep_alive is not None]
             try:
-                self._running = True
+                self._runner = threading.get_ident()
                 wanted = [
                     (entry[0], Array(View(storage, 0, entry[1])))
                     for storage in promised
@@ -84,7 +93,7 @@ class Deferral:
                     storage.free()
                 raise
             finally:
-                self._promises, self._read, self._running = WeakTable(), set(), False
+                self._promises, self._read, self._runner = WeakTable(), set(), None
                 deferrals.remove(self)
 
     def _enlist(self) -> None:
@@ -98,5 +107,9 @@ class Deferral:
             self.run()
 
     def _before_queue(self, queue: QueueState) -> None:
-        if queue is self._state:
+        if queue is not self._state:
+            return
+        # One deferral's work does not start another's, or two threads could wait for each other.
+        thread = threading.get_ident()
+        if all(each._runner != thread for each in deferrals.copy()):
             self.run()

@@ -165,6 +165,9 @@ class View:
 
     def alias(self, name: str = "the array") -> View:
         """The same elements, for later work that the user's free() must not reach."""
+        if deferrals:  # They would not know the new storage for one of their promises.
+            for deferral in deferrals.copy():
+                deferral._before_use(self.storage, False)
         return View(self.storage.alias(name), self.offset, self.layout)
 
     def as_bytes(self) -> View:
