@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import halden as hal
+import halden.numpy as xp
 from halden.compiler import frontend
 
 
@@ -88,6 +89,7 @@ ARGUMENTS = {
     "g": adder(), "h": adder(),
 }  # fmt: skip
 NAMES = {
+    "xp": xp,
     **{cls.__name__: cls for cls in (Pair, Deferring, Box, Frozen, Sometimes)},
     "hal": hal, "random": random, "bfloat16": ml_dtypes.bfloat16, "clock": Clock(), "now": 1.5,
     "plain": plain, "cached": functools.cache(plain), "lengths": lengths,
@@ -97,6 +99,7 @@ NESTED = "if n == 0: pass" + "|elif n == 1: print()" * 90
 DOUBLING = "def g0(): pass" + "".join(f"|def g{k + 1}(): g{k}(); g{k}()" for k in range(20))
 #: A bar starts a new line. With "groups" in front, the launch has them.
 CASES = [
+    ("x[0] = xp.sqrt(x[0])", "x[0] = np.sqrt(x[0])"),
     ("v = list(x)", "v = (0, 0, 0), np.array(x), np.zeros(3)"),
     ("v = np.arange(n)", "v = n + np.arange(3), n + np.arange(k)"),
     ("v = np.arange(3, dtype=complex)", "v = np.arange(3).astype(complex)"),

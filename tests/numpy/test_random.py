@@ -1,5 +1,6 @@
 """Random arrays."""
 
+import pickle
 from statistics import NormalDist
 
 import numpy as np
@@ -24,6 +25,12 @@ def test_a_seed_gives_the_same_numbers_on_each_device(device, new_mock):
     for actual, expected in zip(ours, exact, strict=True):
         assert_same_bits(actual, expected)
     assert_same(our_normal, normal, atol=1e-5)
+
+
+def test_a_pickled_generator_goes_on_where_it_was(cpu):
+    rng = xp.random.default_rng(0)
+    first, copy = rng.random(7, xp.float32).tolist(), pickle.loads(pickle.dumps(rng))
+    assert first != rng.random(7, xp.float32).tolist() == copy.random(7, xp.float32).tolist()
 
 
 def test_no_two_draws_share_numbers(cpu):

@@ -50,7 +50,7 @@ def load(operand: Any, index: Any) -> Any:
     if isinstance(operand, Whole):
         return operand.value
     if isinstance(operand, tuple):
-        return operand[0] + sum(i * step for i, step in zip(index, operand[1:]))  # noqa: B905
+        return operand[0] + sum(i * step for i, step in zip(index, operand[1:], strict=False))
     return operand[index[: operand.ndim]] if isinstance(operand, np.ndarray) else operand
 
 

@@ -86,7 +86,7 @@ def _typed(function: Callable[..., Any], *dtypes: DType) -> _map.Function:
     """The function, on operands that are converted first."""
 
     def typed(*values: Any) -> Any:
-        return function(*(convert(v, dtype) for v, dtype in zip(values, dtypes)))  # noqa: B905
+        return function(*(convert(v, dtype) for v, dtype in zip(values, dtypes, strict=True)))
 
     typed.__name__ = function.__name__
     # It checks its exponents, so it must not meet the padding of a row.

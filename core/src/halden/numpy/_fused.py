@@ -109,7 +109,7 @@ def _row_kernel(name: str, steps: Any, results: Shape, width: int) -> hal.Kernel
         index = hal.global_id()
         inside = np.arange(width, dtype=np.int32) < length
         values = _run(steps, (*(read(x, index) for x in operands), inside))
-        for out, k in zip(outs, results):  # noqa: B905
+        for out, k in zip(outs, results, strict=True):
             if out.ndim <= len(index):
                 out[index[: out.ndim]] = values[k]
             elif isinstance(values[k], np.ndarray):

@@ -61,7 +61,7 @@ def _first(x: hal.Array) -> int:
 
 
 def _position(first: int, axes: Any, *indices: Any) -> int:
-    for (axis, extent, step), index in zip(axes, indices):  # noqa: B905
+    for (axis, extent, step), index in zip(axes, indices, strict=True):
         if not -extent <= index < extent:
             raise IndexError(f"index {index} is out of bounds for axis {axis} with size {extent}")
         first += (int(index) + (extent if index < 0 else 0)) * step
@@ -169,7 +169,9 @@ def scatter(selection: Selection, values: hal.Array, distinct: bool) -> None:
         return
     word = word_for(x)
     targets, steps = targets_of(selection, word.itemsize)
-    varies = any(n > 1 and step for n, step in zip(targets.shape[::-1], values.strides[::-1]))  # noqa: B905
+    varies = any(
+        n > 1 and step for n, step in zip(targets.shape[::-1], values.strides[::-1], strict=False)
+    )
     if varies and not distinct:
         targets = _last_of_each(targets)
     words, table = as_words(values, word), Whole(x.buffer.view("uint8").view(word))
@@ -178,7 +180,7 @@ def scatter(selection: Selection, values: hal.Array, distinct: bool) -> None:
 
 def _keep(total: Any, tables: Any, chosen: Any, *values: Any) -> None:
     if chosen:
-        for table, value in zip(tables, values):  # noqa: B905
+        for table, value in zip(tables, values, strict=True):
             table[total - 1] = value
 
 

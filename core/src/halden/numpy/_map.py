@@ -25,7 +25,7 @@ def kernel_for(function: Function) -> hal.Kernel:
         index = hal.global_id()
         values = function(*load_all(operands, index))
         if outs != ():
-            for out, value in zip(outs, values if len(outs) > 1 else (values,)):  # noqa: B905
+            for out, value in zip(outs, values if len(outs) > 1 else (values,), strict=True):
                 out[index[: out.ndim]] = convert(value, out.dtype)
 
     elementwise.__name__ = function.__name__.strip("_")

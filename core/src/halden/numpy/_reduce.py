@@ -1,32 +1,24 @@
 """The reduction engine.
 
-A launch cuts the reduced axis into parts and reduces each. If there is more than one, another
-launch reduces their results. No work item waits for another group, and the order depends only on
-the shapes and the device. No item takes more than `_ROUNDS` terms in a row, so the error of a sum
-grows with the logarithm of its length, as that of NumPy's does.
+Its launches come in levels, which `_levels` plans. No work item waits for another group, and the
+order of the terms depends only on their layout and the device.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import halden as hal
-from halden.numpy import _axes
-from halden.numpy._axes import Axis, Pattern, Shape, Window, load_all, pattern, unravel, viewed
+from halden.numpy import _axes, _levels
+from halden.numpy._axes import Shape, load_all, pattern, unravel, viewed
 from halden.numpy._dtypes import DType, convert
+from halden.numpy._levels import BATCH, Level, Terms
 from halden.numpy._map import Function, copy
 from halden.numpy._operands import this_thread
 from halden.numpy._shortcuts import Launch, Step
-
-#: A work item has so many reads in flight, and combines them before it adds them to its state.
-_BATCH = 8
-_ROUNDS = 16
-#: The group that takes a short row.
-_SMALL_GROUP = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,12 +66,12 @@ def _kernel(
 
     def take(state: Any, read_at: Any, k: int, end: int, lane: int, step: int, extra: Any) -> Any:
         """`step` items take turns, of which this is the `lane`th. Their loops run alike."""
-        while k + _BATCH * step <= end:
+        while k + BATCH * step <= end:
             batch = state if identity is None else identity
-            for j in range(_BATCH):
+            for j in range(BATCH):
                 batch = combine(batch, read_at(k + j * step + lane), extra)
             state = batch if identity is None else combine(state, batch, extra)
-            k += _BATCH * step
+            k += BATCH * step
         while k < end:
             if k + lane < end:
                 state = combine(state, read_at(k + lane), extra)
@@ -92,7 +84,7 @@ def _kernel(
             value = convert(reducer.finish(state, extra), outs[0].dtype)
             outs[0][index[len(index) - outs[0].ndim :]] = value
         else:
-            for out, value in zip(outs, state):  # noqa: B905
+            for out, value in zip(outs, state, strict=True):
                 out[index[len(index) - out.ndim :]] = value
 
     def by_items(outs: Any, operands: Any, length: int, run: int, extra: Any) -> None:
@@ -123,7 +115,7 @@ def _kernel(
         half = size
         while half > 1:
             if half // 2 <= me < half:
-                for table, value in zip(states, state):  # noqa: B905
+                for table, value in zip(states, state, strict=True):
                     table[me] = value
             hal.barrier()
             half //= 2
@@ -137,102 +129,8 @@ def _kernel(
     return hal.kernel(chosen, checked=False)
 
 
-class _Level(NamedTuple):
-    """The launches that reduce one axis to its parts."""
-
-    #: The size of their groups, or 0 if each work item takes a part by itself.
-    group: int
-    length: int
-    run: int
-    #: The number of states that they give, or 0 if they give the result.
-    states: int
-    #: The groups or items of each, and the windows of the outputs and then of the operands.
-    launches: list[tuple[int | Shape, list[Window]]]
-
-
-def _cut(along: Axis, kept: list[Axis], lead: int, group: int, units: int) -> tuple[int, int]:
-    """The size of a group, if groups read better than items do, and the length of a part."""
-    inner = kept[-1] if kept else Axis(1, along.steps)
-    rows = inner.extent < 16 or not 0 < abs(inner.steps[lead]) < abs(along.steps[lead])
-    if not (group and rows and along.extent >= _SMALL_GROUP):
-        # A core reads many rows at once only as far as its prefetcher follows them.
-        return 0, _BATCH * (_ROUNDS if group > _SMALL_GROUP else 2)
-    if along.extent < group * _BATCH:
-        group = min(group, _SMALL_GROUP)
-    batch = group * _BATCH
-    if along.extent <= batch * _ROUNDS:
-        return group, along.extent
-    batches = along.extent * math.prod(axis.extent for axis in kept) // batch
-    return group, batch * min(max(batches // (8 * units), 1), _ROUNDS)
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    reducer: Reducer,
-    patterns: tuple[Pattern, ...],
-    shape: Shape,
-    reduced: Shape,
-    out: Shape,
-    size: int,
-    device: hal.Device,
-) -> list[_Level]:
-    """For results of `size` bytes, in C order. Steps are those of the operands, then the result."""
-    result = tuple(1 if axis in reduced else n for axis, n in enumerate(shape))
-    strides = _axes.dense_strides(result, size)
-    axes = _axes.axes_of(shape, (*patterns, (result, strides, True)))
-    along = [axis for number, axis in enumerate(axes) if number in reduced]
-    across = [axis for number, axis in enumerate(axes) if number not in reduced]
-    group = _axes.group_size() if reducer.merge else 0
-    sizes = [dtype.itemsize for dtype in reducer.dtypes]
-    levels: list[_Level] = []
-    lead, dense = _axes.largest(patterns), (out, _axes.dense_strides(out, size))
-    while True:
-        if reducer.merge is reducer.combine:
-            along = _axes.in_memory_order(along, lead)
-        *outer, axis = _axes.merged(along) or [Axis(1, (0,) * (len(patterns) + 1))]
-        across = _axes.merged(_axes.in_memory_order(across, lead))
-        kept = _axes.in_memory_order(outer + across, lead)
-        items, run = _cut(axis, kept, lead, group, device.limits.compute_units)
-        parts = -(-axis.extent // run)
-        last = parts == 1 and not outer
-        # The states lie in the order of the launch, part by part.
-        part, *places = _axes.dense_strides((parts, *(each.extent for each in kept)), 1)
-        place = {id(each): step for each, step in zip(kept, places, strict=True)}
-
-        def of_states(step: int, result_step: int = 0) -> Shape:
-            return *(step * each for each in sizes), result_step
-
-        both = [
-            Axis(k.extent, (k.steps[-1:] if last else of_states(place[id(k)])[:-1]) + k.steps[:-1])
-            for k in kept
-        ]
-        outs = 1 if last else len(sizes)
-        launches = []
-        for rest, offsets in _axes.pieces(both, 1, outs + len(patterns)):
-            extents = tuple(each.extent for each in rest)
-            windows: list[Window] = []
-            for n in range(outs):
-                steps = tuple(each.steps[n] for each in rest)
-                view = (parts, *extents), (0 if last else part * sizes[n], *steps), offsets[n]
-                # With several levels, the last has an axis for its one part, to share their kernel.
-                if last and not levels:
-                    view = extents, steps, offsets[n]
-                windows.append(None if last and view == (*dense, 0) else view)
-            reading = Axis(axis.extent, (0,) * outs + axis.steps)
-            order = [*rest, reading] if items else [reading, *rest]
-            windows += [_axes.window(p, order, n, offsets[n]) for n, p in enumerate(patterns, outs)]
-            launches.append((parts * math.prod(extents) if items else (parts, *extents), windows))
-        levels.append(_Level(items, axis.extent, run, 0 if last else parts * part, launches))
-        if last:
-            return levels
-        along = [Axis(each.extent, of_states(place[id(each)])) for each in outer]
-        along.append(Axis(parts, of_states(part)))
-        across = [Axis(k.extent, of_states(place[id(k)], k.steps[-1])) for k in across]
-        patterns, lead = tuple(((parts * part,), (each,), True) for each in sizes), 0
-
-
 def _kernels(
-    reducer: Reducer, function: Function, first: Any, dtype: DType, levels: list[_Level]
+    reducer: Reducer, function: Function, first: Any, dtype: DType, levels: list[Level]
 ) -> list[hal.Kernel]:
     """Where elements and results are states already, one kernel serves every level."""
     plain = function is copy and reducer.dtypes == (first.dtype,) and not reducer.indexed
@@ -252,8 +150,8 @@ def _kernels(
 class Reduction:
     """A reduction that is planned for operands of some types and layouts, on the current device.
 
-    Calling it gives a new array. The operands broadcast to `terms`, by default their common
-    shape. `shape` has an element for each index of the other axes.
+    Calling it gives a new array. The operands broadcast to `terms`, and `shape` has an
+    element for each index of the other axes.
     """
 
     def __init__(
@@ -265,16 +163,21 @@ class Reduction:
         shape: Shape,
         dtype: DType,
         extra: Any,
-        terms: Shape | None = None,
+        terms: Shape,
     ) -> None:
         self.reducer, self.function, self.axes = reducer, function, axes
         self.shape, self.dtype, self.extra = shape, dtype, extra
         patterns = tuple(map(pattern, operands))
-        self.terms = _axes.common_shape(patterns) if terms is None else terms
+        self.terms = terms
         self._more = (_axes.positions(self.terms, axes),) if reducer.indexed else ()
         patterns += tuple(map(pattern, self._more))
-        self._levels = _plan(
-            reducer, patterns, self.terms, axes, shape, dtype.itemsize, hal.device()
+        self._levels = _levels.plan(
+            Terms(patterns, self.terms, axes),
+            (shape, dtype.itemsize),
+            tuple(each.itemsize for each in reducer.dtypes),
+            reducer.merge is not None,
+            reducer.merge is reducer.combine,
+            hal.device(),
         )
         self._kernels = _kernels(reducer, function, operands[0], dtype, self._levels)
 

@@ -116,7 +116,7 @@ def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
         held = tuple(hal.local(each, value.dtype) for value in elements(operands, (*row, first)))
         for j in range(each):
             index = (*row, first + int(np.minimum(j * size + me, last)))
-            for array, value in zip(held, elements(operands, index)):  # noqa: B905
+            for array, value in zip(held, elements(operands, index), strict=True):
                 array[j] = value
         before = runs[side, np.maximum(me, 1) - 1]
         if part > 0:

@@ -198,7 +198,7 @@ def _group_kernels(each: int, width: int) -> tuple[hal.Kernel, hal.Kernel]:
             i = j * size + me
             if i < count:
                 place = _unsigned(moves[_digit(staged[0][i], order, shift)] + i)
-                for array, tile in zip(to, staged):  # noqa: B905
+                for array, tile in zip(to, staged, strict=True):
                     array[place] = tile[i]
 
     return hal.kernel(sort_count, checked=False), hal.kernel(sort_move, checked=False)

@@ -314,7 +314,7 @@ def reduce(
     out = hal.empty(_reduce.reduced_shape(x.shape, axes, False), dtype)
     if x.size:
         reducer = _reducers.of_function(dtype)
-        _reduce.Reduction(reducer, copy, (x,), axes, out.shape, dtype, extra).launch(
+        _reduce.Reduction(reducer, copy, (x,), axes, out.shape, dtype, extra, x.shape).launch(
             out, (x,), extra
         )
     else:

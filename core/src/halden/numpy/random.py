@@ -1,9 +1,9 @@
 """Arrays of random numbers, from the Philox generator of `hal.Random`."""
 
 import functools
+import itertools
 import math
 import operator
-import threading
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,16 @@ from halden.numpy._operands import as_array, as_operand, placed
 
 __all__ = ["Generator", "default_rng"]
 
-#: Guards the `_stream` of every generator. A lock of its own would keep one from being pickled.
-_lock = threading.Lock()
+#: It is odd, so the keys of a generator's arrays do not repeat.
+_KEY_STEP = 0x9E3779B97F4A7C15
 
 
 @functools.cache
 def _kernel(method: str, each: int) -> hal.Kernel:
-    def random(out: Any, seed: Any, first: Any, count: int, low: Any, high: Any) -> None:
+    def random(out: Any, key: Any, count: int, low: Any, high: Any) -> None:
         """Each of `count` items has a stream, and draws what one block of it gives."""
         i = hal.global_id(0)
-        rng = hal.Random(seed, first + np.uint64(i))
+        rng = hal.Random(key, i)
         for j in tuple(range(each)):
             if method == "integers":
                 at = min(i + j * count, len(out) - 1)
@@ -86,9 +86,19 @@ class Generator:
 
     def __init__(self, seed: Any = None) -> None:
         sequence = seed if isinstance(seed, SeedSequence) else SeedSequence(seed)
-        self._seed = sequence.generate_state(1, np.uint64)[0]
-        #: The first stream that no array has used.
-        self._stream = 0
+        self._seed = int(sequence.generate_state(1, np.uint64)[0])
+        self._resume(0)
+
+    def _resume(self, drawn: int) -> None:
+        """Each array has a key of its own. Threads take numbers from a `count` without a lock."""
+        self._drawn, self._numbers = drawn, itertools.count(drawn)
+
+    def __getstate__(self) -> tuple[int, int]:
+        return self._seed, self._drawn
+
+    def __setstate__(self, state: tuple[int, int]) -> None:
+        self._seed = state[0]
+        self._resume(state[1])
 
     def __repr__(self) -> str:
         return "Generator(Philox4x32)"
@@ -99,10 +109,10 @@ class Generator:
         out = hal.empty(shape, dtype)
         each = 1 if method == "integers" else 2 if dtype.itemsize == 8 else 4
         count = -(-out.size // each)
-        with _lock:
-            first, self._stream = self._stream, self._stream + count
+        number = next(self._numbers)
+        self._drawn = number + 1
         if count:
-            given = self._seed, np.uint64(first), count, low, high
+            given = np.uint64((self._seed + number * _KEY_STEP) % 2**64), count, low, high
             _kernel(method, each)(out.reshape(-1), *given, over=count)
         return out
 

@@ -212,6 +212,8 @@ def _cure(function: object, name: str) -> str:
     wrapped = getattr(function, "__wrapped__", None)
     if function is list:
         return "use a tuple, or an array from np.array() or np.zeros()"
+    if name == "hal.device":  # Every function of the array library starts with it.
+        return "halden.numpy queues work from the host; in a kernel, call NumPy's own function"
     if "random" in name.split("."):
         return "make a generator for each work item, as in hal.Random(seed, hal.global_id(0))"
     if isinstance(wrapped, FunctionType) and not _is_foreign(wrapped):
