@@ -41,7 +41,7 @@ MODULES = [
         "commands.moves", "commands.transfer", "commands.creation", "commands.borrowing",
         "commands.call", "commands.replay",
     )
-]  # fmt: skip
+] + ["halden.numpy._shortcuts"]  # fmt: skip
 #: With these checks, the compiled code raises where C would read a wrong address or wrap around.
 _DIRECTIVES = {"language_level": 3, "nonecheck": True, "overflowcheck": True, "auto_pickle": False}
 #: Cython leaves some arithmetic on literals to C, where it must not overflow unnoticed.

@@ -100,6 +100,7 @@ DOUBLING = "def g0(): pass" + "".join(f"|def g{k + 1}(): g{k}(); g{k}()" for k i
 #: A bar starts a new line. With "groups" in front, the launch has them.
 CASES = [
     ("x[0] = xp.sqrt(x[0])", "x[0] = np.sqrt(x[0])"),
+    ("x[0] = xp.sum(x)", "x[0] = np.sum(x)"),
     ("v = list(x)", "v = (0, 0, 0), np.array(x), np.zeros(3)"),
     ("v = np.arange(n)", "v = n + np.arange(3), n + np.arange(k)"),
     ("v = np.arange(3, dtype=complex)", "v = np.arange(3).astype(complex)"),

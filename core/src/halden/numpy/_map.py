@@ -106,8 +106,7 @@ def elementwise(function: Function, dtype: DType, *operands: Any) -> hal.Array:
         launches, only = _launches(result.shape, patterns), None
         if len(launches) == 1 and result.order is None:
             over, windows = launches[0]
-            views = windows if any(windows) else None
-            only = Launch(kernel_for(function), result.shape, dtype, views, (), over, 0)
+            only = Launch(kernel_for(function), result.shape, dtype, windows, over)
         again = functools.partial(_compute, function, dtype, result)
         this_thread.steps.append(Step(out, operands, again, only))
     return out

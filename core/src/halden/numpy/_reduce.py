@@ -208,8 +208,7 @@ class Reduction:
         if len(self._levels) > 1 or len(launches) > 1 or self._more:
             return None
         (count, windows), rest = launches[0], (length, run, self.extra)
-        views = windows if any(windows) else None
-        return Launch(self._kernels[0], self.shape, self.dtype, views, rest, count, group)
+        return Launch(self._kernels[0], self.shape, self.dtype, windows, count, group, rest)
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:

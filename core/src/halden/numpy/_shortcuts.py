@@ -1,12 +1,12 @@
 """Remembers what a call came to, so that the next one like it skips the checks and the planning.
 
 For small arrays those would cost several times as much as the launch. A call is remembered if it
-was one step of an engine, on the call's own operands.
+was one step of an engine, on the call's own operands. The compiled build compiles this module too.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -21,65 +21,101 @@ _MAX_KNOWN = 4096
 _PLAIN = int, float, str, type, np.generic, np.dtype, np.ufunc
 
 
-class Launch(NamedTuple):
-    """The only launch of a step: `kernel((out,), operands, *rest)`, for a new array in C order."""
+class Launch:
+    """The only launch of a step: `kernel((out,), operands, *rest)`, for a new array in C order.
 
-    kernel: hal.Kernel
-    shape: Shape
-    dtype: DType
-    #: For the output and the operands, or None if all are passed as they are.
-    windows: list[Window] | None
-    rest: tuple[Any, ...]
-    #: The items, or the groups if there is a size for those.
-    count: Any
-    group_size: int
+    `windows` are those of the output and the operands. `count` is the number of the items, or of
+    the groups if there is a size for those.
+    """
+
+    __slots__ = ("_count", "_dtype", "_group_size", "_kernel", "_rest", "_shape", "_windows")
+
+    def __init__(
+        self,
+        kernel: hal.Kernel,
+        shape: Shape,
+        dtype: DType,
+        windows: list[Window],
+        count: Any,
+        group_size: int = 0,
+        rest: tuple[Any, ...] = (),
+    ) -> None:
+        self._kernel, self._shape, self._dtype, self._rest = kernel, shape, dtype, rest
+        self._windows = windows if any(windows) else None
+        self._count, self._group_size = count, group_size
+
+    def run(self, operands: tuple[Any, ...]) -> hal.Array:
+        out = hal.empty(self._shape, self._dtype)
+        outs: tuple[Any, ...] = (out,)
+        if self._windows is not None:
+            arguments = viewed(outs + operands, self._windows)
+            outs, operands = arguments[:1], arguments[1:]
+        given = (outs, operands) + self._rest  # noqa: RUF005
+        if self._group_size:
+            self._kernel(*given, groups=self._count, group_size=self._group_size)
+        else:
+            self._kernel(*given, over=self._count)
+        return out
 
 
-class Step(NamedTuple):
-    """What an engine appends to `this_thread.steps`, if that is a list."""
+class Step:
+    """What an engine appends to `this_thread.steps`, if that is a list.
 
-    result: hal.Array
-    operands: tuple[Any, ...]
-    #: Does the same for other operands of these types and layouts.
-    again: Callable[[tuple[Any, ...]], hal.Array]
-    launch: Launch | None
+    `again` does the same for other operands of these types and layouts.
+    """
+
+    __slots__ = ("again", "launch", "operands", "result")
+
+    def __init__(
+        self,
+        result: hal.Array,
+        operands: tuple[Any, ...],
+        again: Callable[[tuple[Any, ...]], hal.Array],
+        launch: Launch | None,
+    ) -> None:
+        self.result, self.operands, self.again, self.launch = result, operands, again, launch
 
 
-#: For each key: the class that each number becomes, further operands, and a step's last two fields.
-_known: dict[Any, tuple[Any, ...]] = {}
+class _Shortcut:
+    """A step without its arrays. `classes` has the place and the class of each number."""
+
+    __slots__ = ("again", "classes", "launch", "more")
+
+    def __init__(self, step: Step, classes: list[tuple[int, type]], more: tuple[Any, ...]) -> None:
+        self.again, self.classes, self.more = step.again, classes, more
+        self.launch: Launch | None = step.launch
+
+    def converted(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        values = list(operands)
+        for place, cls in self.classes:
+            values[place] = cls(values[place])
+        return tuple(values)
+
+
+_known: dict[Any, _Shortcut] = {}
 
 
 def call(function: Any, settings: Any, operands: tuple[Any, ...]) -> hal.Array:
     """`function(settings, *operands)`. The values of numbers among those must not matter to it."""
-    key: tuple[Any, ...] = function, settings, hal.device()
+    parts: list[Any] = [function, settings, hal.device()]
     for x in operands:
-        key += (x.device, x.dtype, x.shape, x.strides) if type(x) is _Array else (type(x),)
+        if type(x) is _Array:
+            parts += x.device, x.dtype, x.shape, x.strides
+        else:
+            parts.append(type(x))
+    key = tuple(parts)
+    known: _Shortcut | None
     try:
         known = _known.get(key)
-        if known and known[0]:
-            numbers = zip(known[0], operands, strict=True)
-            operands = tuple([cls(x) if cls else x for cls, x in numbers])
+        if known is not None and known.classes:
+            operands = known.converted(operands)
     except (TypeError, OverflowError):  # A setting has no hash, or a number does not fit.
         known, key = None, ()
     if known is None:
         return _learn(key, function, settings, operands)
-    _, more, again, launch = known
-    if launch is None or this_thread.recorder is not None:
-        repeated: hal.Array = again(operands + more)
-        return repeated
-    kernel, shape, dtype, windows, rest, count, size = launch
-    out = hal.empty(shape, dtype)
-    outs, operands = (out,), operands + more
-    if windows:
-        arguments = viewed(outs + operands, windows)
-        outs, operands = arguments[:1], arguments[1:]
-    if size:
-        kernel(outs, operands, *rest, groups=count, group_size=size)
-    elif rest:
-        kernel(outs, operands, *rest, over=count)
-    else:
-        kernel(outs, operands, over=count)
-    return out
+    if known.launch is None or this_thread.recorder is not None:
+        return known.again(operands + known.more)
+    return known.launch.run(operands + known.more)
 
 
 def _learn(key: Any, function: Any, settings: Any, operands: tuple[Any, ...]) -> hal.Array:
@@ -94,18 +130,18 @@ def _learn(key: Any, function: Any, settings: Any, operands: tuple[Any, ...]) ->
     if step is None or step.result is not result or len(step.operands) < len(operands):
         return result
     used, more = step.operands[: len(operands)], step.operands[len(operands) :]
-    classes = [type(x) if isinstance(x, np.generic) else None for x in used]
+    classes = [(place, type(x)) for place, x in enumerate(used) if isinstance(x, np.generic)]
     own = all(
         isinstance(given, (int, float, complex, np.generic))
-        if cls
+        if isinstance(x, np.generic)
         else x is given and type(x) is _Array
-        for cls, x, given in zip(classes, used, operands, strict=True)
+        for x, given in zip(used, operands, strict=True)
     )
     here = all(x.device is key[2] for x in operands if type(x) is _Array)
     if own and here and _is_plain(settings) and all(isinstance(x, np.generic) for x in more):
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
-        _known[key] = any(classes) and classes, more, step.again, step.launch
+        _known[key] = _Shortcut(step, classes, more)
     return result
 
 

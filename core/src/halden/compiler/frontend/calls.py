@@ -190,6 +190,9 @@ def apply(
     if isinstance(function, MethodType):
         receiver = constant(function.__self__, name.rpartition(".")[0])
         return apply(t, Static(function.__func__), (receiver, *args), keywords, name)
+    if _is_array_library(function) and not _is_array_library(b.scope.function):
+        hint = "halden.numpy queues work from the host; in a kernel, call NumPy's own function"
+        raise Refusal(f"a kernel cannot call {name}()", hint)
     if isinstance(function, FunctionType) and classes.is_generated(function):
         return classes.call_generated(b, function, args, keywords)
     if isinstance(function, FunctionType) and (_is_foreign(t.kernel) or not _is_foreign(function)):
@@ -212,8 +215,6 @@ def _cure(function: object, name: str) -> str:
     wrapped = getattr(function, "__wrapped__", None)
     if function is list:
         return "use a tuple, or an array from np.array() or np.zeros()"
-    if name == "hal.device":  # Every function of the array library starts with it.
-        return "halden.numpy queues work from the host; in a kernel, call NumPy's own function"
     if "random" in name.split("."):
         return "make a generator for each work item, as in hal.Random(seed, hal.global_id(0))"
     if isinstance(wrapped, FunctionType) and not _is_foreign(wrapped):
@@ -246,6 +247,10 @@ def _is_foreign(function: FunctionType | type) -> bool:
     """Library code that is no kernel code, where a refusal deep inside would only confuse."""
     module = f"{function.__module__}."
     return module.startswith(tuple(f"{name}." for name in _FOREIGN))
+
+
+def _is_array_library(function: object) -> bool:
+    return f"{getattr(function, '__module__', '')}.".startswith("halden.numpy.")
 
 
 def _check_arguments(

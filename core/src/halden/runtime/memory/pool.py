@@ -10,7 +10,7 @@ from halden.errors import OutOfMemoryError
 from halden.records import MemoryKind, MemoryStats
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import Layout
-from halden.runtime.base.process import LOCK, locked, log, spawn
+from halden.runtime.base.process import LOCK, acquire, locked, log, release, spawn
 from halden.runtime.base.sizes import Int64, describe
 from halden.runtime.base.waiting import FOREVER, Alarm, this_thread
 from halden.runtime.ordering import scheduler, tracer
@@ -71,10 +71,17 @@ class Pool:
         size = self._classes.get(nbytes) or self._classify(nbytes)
         keep_alive = KeepAlive()
         notice = ReleaseNotice(keep_alive, self._on_release)
-        with locked():
+        locked()
+        try:  # Spelled out, as in `issue`.
+            acquire()
             self._device.check()
             self._collect()
             block = self._reuse(size, stream, notice)
+        finally:
+            try:  # noqa: SIM105
+                release()
+            except RuntimeError:  # The wait for the lock was interrupted.
+                pass
         if block is None:
             block = self._obtain(nbytes, size, stream, notice)
         if tracer.active is not None:
