@@ -8,7 +8,9 @@ INSTALL := HALDEN_BUILD=python $(BIN)/uv pip install --quiet --python $(BIN)/pyt
 COMPILE := $(BIN)/python core/tools/compile_runtime.py
 PROJECTS := pyproject.toml core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
+# Those left out start many processes, to test what is the same in both builds.
 RUNTIME_TESTS := $(addprefix tests/,runtime interop channels trace bundle plugins) \
+	$(addprefix --ignore=tests/,channels/test_mpi.py channels/test_heat.py plugins/test_cli.py) \
 	tests/conformance/test_suite.py --deselect 'tests/conformance/test_suite.py::test_the_suite_passes[kernels-cpu]'
 # The tests start hundreds of interpreters, and each would compile NumPy and halden again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -49,10 +51,10 @@ test-hip: setup
 hip-graph:
 	$(RIG) -m halden check 'hip:0?command_buffer=graph' -q $(ARGS)
 
-# The math library and the largest launches depend on neither the mode nor the width.
+# What an item computes alone, and the largest launches, depend on neither the mode nor the width.
 hip-stream:
 	HIP_RIG_DELAY_SEED=1 $(RIG) -m halden check 'hip:1?command_buffer=stream' -q \
-		-m 'not large' -k 'not test_math.py' $(ARGS)
+		-m 'not large' -k 'not (test_math.py or kernel_arithmetic or kernel_values or kernel_random)' $(ARGS)
 
 hip-own:
 	$(RIG) -m pytest tests/hip/on_rig -q $(ARGS)
