@@ -239,6 +239,32 @@ def test_sums_that_go_round_a_loop_and_are_stored_do_not_hang_the_compiler(compi
     assert binaries.registers(dialect.compile_kernel(kernel, source, Target(90)))
 
 
+def probe_with_atomics(slots, keys):
+    i = hal.global_id(0)
+    slot = keys[i] & len(slots) - 1
+    while holder := hal.atomic_compare_exchange(slots, slot, 0, i + 1):
+        if keys[holder - 1] == keys[i]:
+            hal.atomic_max(slots, slot, i + 1)
+            break
+        slot = slot + 1 & len(slots) - 1
+
+
+def probe_plainly(slots, keys):
+    slot = np.uint64(0)
+    while slots[slot]:
+        slots[slot] = keys[0]
+        slot = slot + np.uint64(1) & np.uint64(keys[1])
+
+
+@pytest.mark.parametrize("function", [probe_with_atomics, probe_plainly])
+def test_probing_a_table_does_not_hang_the_compiler(compiler, function):
+    """It did so up to NVRTC 13.0, so test_cuda12.py is where this can fail."""
+    arrays = ArrayType(Type.I32, 1), ArrayType(Type.I64, 1)
+    kernel = frontend.translate(function, Signature(arrays, 1), Options(checked=False)).kernel
+    source, _ = dialect.generate_cuda(kernel)
+    assert binaries.registers(dialect.compile_kernel(kernel, source, Target(90)))
+
+
 @pytest.mark.parametrize(("count", "is_paired"), [(2, True), (12, False)])
 def test_two_spread_groups_stay_resident_unless_they_would_spill(compiler, count, is_paired):
     def keep_rows(x):

@@ -47,6 +47,12 @@ static __device__ __forceinline__ u32 in_32_bits(u32 value) {
     asm("" : "+r"(value));
     return value;
 }
+// NVRTC 12.4 to 13.0 never finish if a loop reads and writes through an address that they see read,
+// at an index that goes round the loop. A hash table's probing does that.
+static __device__ __forceinline__ u64 opaque(u64 word) {
+    asm("" : "+l"(word));
+    return word;
+}
 // Without `ftz`, each would take three more instructions to scale a subnormal number.
 #define APPROXIMATE(name, instruction)                                        \\
     static __device__ __forceinline__ f32 approx_##name(f32 x) {              \\
@@ -70,6 +76,7 @@ DIALECT = codegen.Dialect(
     system_atomic="atomic{op}",
     max_static_shared=48 << 10,
     narrow_result="in_32_bits({value})",
+    table_word="opaque({value})",
     prelude=_PRELUDE,
 )
 #: A lane that spins for the host call's lock can starve the lane of its warp that holds it: on

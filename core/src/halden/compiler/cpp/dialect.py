@@ -44,6 +44,8 @@ class Dialect:
 
     - `global_pointer`: a `void*` for the u64 `{address}`. It should tell the compiler that the
       memory is global.
+    - `table_word`: the u64 `{value}`, which `TABLE_ENTRY` has read from its table. It is for hiding
+      from a compiler where an address came from.
     - `atomic`: the name of a function that takes a pointer to global or shared memory and a value,
       and returns the old value. `{op}` is Add (on u32, u64, f32 and f64), Min or Max (on i32, u32,
       i64 and u64), or And, Or, Xor, Exch or CAS (on u32 and u64). CAS takes the expected value
@@ -109,3 +111,4 @@ class Dialect:
     async_copy: str = ""
     await_copies: str = ""
     matrix_multiply: Callable[[ir.MatrixMultiply, str, str, str, str], Iterable[str]] | None = None
+    table_word: str = "{value}"

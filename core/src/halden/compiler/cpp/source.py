@@ -66,7 +66,11 @@ def emit_cpp(
     if TABLE_ENTRY in entries:
         own = len(types) - grid.plan.extra_words
         table = dialect.global_pointer.format(address="given.table")
-        values = [f"((const any_{types[k]}*)({table}))[{k}]" for k in range(own)]
+        reads = [f"((const any_{types[k]}*)({table}))[{k}]" for k in range(own)]
+        values = [
+            dialect.table_word.format(value=read) if kind == "u64" else read
+            for kind, read in zip(types, reads, strict=False)
+        ]
         values += [f"given.w{k}" for k in range(own, len(types))]
         lines = [
             f"struct hal_table {{ u64 table; {' '.join(fields[own:])} }};",
