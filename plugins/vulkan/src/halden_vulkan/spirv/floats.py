@@ -152,25 +152,25 @@ def divide_with_fma(dividend: Value, divisor: Value) -> Value:
     builder, form = dividend.builder, FORMATS[dividend.type]
     margin = 2.0 ** (form.bias // 3)
     top, bottom = dividend.glsl("FAbs"), divisor.glsl("FAbs")
-    safe = (top > 1 / margin) & (top < margin) & (bottom > 1 / margin) & (bottom < margin)
-
-    def refine() -> Value:
-        one, negated = divisor.like(1.0), -divisor
-        reciprocal = one / divisor
-        for _ in range(1 if dividend.type is Type.F32 else 2):
-            reciprocal = fused(fused(negated, reciprocal, one), reciprocal, reciprocal)
-        quotient = dividend * reciprocal
-        for _ in range(2):
-            quotient = fused(fused(negated, quotient, dividend), reciprocal, quotient)
-        return quotient
-
     # The last step is exact only if the reciprocal was correctly rounded, which Newton's method
     # misses just where the divisor's significand is all ones.
     ones = (1 << form.fraction) - 1
+    safe = (bottom > 1 / margin) & (bottom < margin)
     safe &= (divisor.bits_as(form.unsigned) & ones).ne(ones)
-    return builder.either(
-        safe, dividend.type, refine, lambda: builder.subroutine(divide, dividend, divisor)
-    )
+    safe = safe & (top > 1 / margin) & (top < margin)
+
+    # Outside any branch, so that the driver shares the work on a divisor among its quotients.
+    one, negated = divisor.like(1.0), -divisor
+    reciprocal = one / divisor
+    for _ in range(1 if dividend.type is Type.F32 else 2):
+        reciprocal = fused(fused(negated, reciprocal, one), reciprocal, reciprocal)
+    quotient = dividend * reciprocal
+    for _ in range(2):
+        quotient = fused(fused(negated, quotient, dividend), reciprocal, quotient)
+    result = builder.variable(dividend.type, quotient)
+    with builder.when(~safe):
+        result.set(builder.subroutine(divide, dividend, divisor))
+    return result.get()
 
 
 def fused(a: Value, b: Value, c: Value) -> Value:
