@@ -33,6 +33,7 @@ def test_a_view_has_numpys_elements_or_reaches_outside_and_is_refused(device):
     [
         (((2, 2), (4,)), ValueError),
         (((-1,), (4,)), ValueError),
+        (((2.0,), (4,)), TypeError),
         (((2,), (4.0,)), TypeError),
         (((2,), (4,), 0.0), TypeError),
         (((5,), (2**62,)), (ValueError, OverflowError)),
@@ -41,6 +42,7 @@ def test_a_view_has_numpys_elements_or_reaches_outside_and_is_refused(device):
     ],
 )
 def test_a_malformed_view_is_refused(mock, arguments, error):
+    assert hal.array(A).as_strided((2,), (4,)).shape == (2,)  # Equal arguments that are right.
     with pytest.raises(error):
         hal.array(A).as_strided(*arguments)
 

@@ -156,7 +156,8 @@ def window(pattern: Pattern, axes: Sequence[Axis], operand: int, offset: int) ->
 def viewed(operands: Sequence[Any], windows: Sequence[Window]) -> tuple[Any, ...]:
     """The arguments for a kernel."""
     arguments = []
-    for operand, view in zip(operands, windows, strict=True):
+    for number, view in enumerate(windows):  # A strict zip would add 0.3 µs to each launch.
+        operand = operands[number]
         if view is None:
             arguments.append(operand)
         elif type(operand) is Ramp:

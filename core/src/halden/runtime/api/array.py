@@ -382,8 +382,7 @@ class Array(_Shared, TypedMemory, Arithmetic):
 
         A view with a stride of 0 is broadcast, and read-only.
         """
-        layout = self._view.layout.restrided(shape, strides, offset := operator.index(offset))
-        return Array(self._part(layout, offset if layout.size else 0))
+        return Array(self._view.restrided(shape, strides, operator.index(offset)))
 
     def view(self, dtype: DTypeLike) -> Array:
         """The same bytes as another dtype. Another item size changes the last axis's length."""

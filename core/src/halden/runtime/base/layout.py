@@ -104,16 +104,19 @@ class Layout:
 
     def restrided(self, shape: Any, strides: Any, offset: Any) -> Layout:
         """For elements anywhere between its lowest byte and its highest."""
+        if _are_ints(shape) and _are_ints(strides):
+            known: Layout | None = _restrided.get((self, shape, strides, offset))
+            if known is not None:
+                return known
         extents, steps = check_shape(shape), _integers(strides, "strides")
         if len(steps) != len(extents):
             raise ValueError(f"the shape {extents} and the strides {steps} differ in length")
-        layout: Layout = strided(
-            extents, steps, self.dtype, math.gcd(self.unit, offset), self.fields_only
-        )
+        layout = strided(extents, steps, self.dtype, math.gcd(self.unit, offset), self.fields_only)
         if layout.size and not self.low - layout.low <= offset <= self.high - layout.high:
             raise ValueError(
                 f"{layout.describe()} at offset {offset} reaches outside {self.describe()}"
             )
+        _remember(_restrided, (self, extents, steps, offset), layout)
         return layout
 
     def field(self, names: Any) -> tuple[Layout, int]:
@@ -230,21 +233,31 @@ def _kernel_type(dtype: np.dtype[Any], ndim: int, order: Any, unit: int) -> tupl
 _natural_unit = functools.cache(dtypes.natural_unit)
 strided = functools.lru_cache(maxsize=4096)(Layout)
 _dense_layouts: dict[tuple[Any, Any], Layout] = {}
+_restrided: dict[tuple[Any, ...], Layout] = {}
+
+
+def _are_ints(sizes: Any) -> bool:
+    """Whether it is a tuple that may be a key: 2.0 and 2 are one key, but only one is a size."""
+    return type(sizes) is tuple and not [n for n in sizes if type(n) is not int]
+
+
+def _remember(layouts: dict[Any, Layout], key: Any, layout: Layout) -> None:
+    if len(layouts) > 4096:
+        layouts.clear()
+    layouts[key] = layout
 
 
 def dense(shape: Any, dtype: Any) -> Layout:
     """The C-contiguous layout for a user's shape and type."""
+    is_key = type(shape) is int or _are_ints(shape)
     try:
-        # 2.0 and 2 are one key, but only one of them is a size.
-        if type(shape) is int or not [n for n in shape if type(n) is not int]:
+        if is_key:
             return _dense_layouts[shape, dtype]
     except (KeyError, TypeError):
         pass
     layout: Layout = strided(check_shape(shape), None, check_dtype(dtype))
-    if type(shape) in (int, tuple) and isinstance(dtype, str | type | np.dtype):
-        if len(_dense_layouts) > 4096:
-            _dense_layouts.clear()
-        _dense_layouts[shape, dtype] = layout
+    if is_key and isinstance(dtype, str | type | np.dtype):
+        _remember(_dense_layouts, (shape, dtype), layout)
     return layout
 
 

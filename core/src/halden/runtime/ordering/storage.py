@@ -163,6 +163,10 @@ class View:
         layout, offset = self.layout.field(key) if named else self.layout.index(key)
         return View(self.storage, self.offset + offset, layout)
 
+    def restrided(self, shape: Any, strides: Any, offset: int) -> View:
+        layout: Layout = self.layout.restrided(shape, strides, offset)
+        return View(self.storage, self.offset + offset if layout.size else self.offset, layout)
+
     def alias(self, name: str = "the array") -> View:
         """The same elements, for later work that the user's free() must not reach."""
         if deferrals:  # They would not know the new storage for one of their promises.
