@@ -1,5 +1,7 @@
 """Indexing with masks and integer arrays, assignment, and rearranging."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy_cases import assert_same, lengths, strided, whole
@@ -29,6 +31,19 @@ def test_a_mask_assigns(cpu, rng):
         assert_same(x, a)
         x[chosen], a[mask] = 0.5, 0.5
         assert_same(x, a)
+
+
+def test_an_empty_mask_must_fit_along_its_other_axes(cpu):
+    shapes = list(itertools.product(range(3), repeat=2))
+    for shape, other in itertools.product(shapes, [each for each in shapes if 0 in each]):
+        a, mask = np.zeros((*shape, 2), "float32"), np.zeros(other, bool)
+        try:
+            expected = a[mask]
+        except IndexError as error:
+            with pytest.raises(IndexError, match=str(error)):
+                hal.array(a)[hal.array(mask)]
+        else:
+            assert_same(hal.array(a)[hal.array(mask)], expected)
 
 
 def test_integers_select_and_the_last_of_equal_ones_assigns(device, rng):

@@ -131,7 +131,7 @@ def _parts(x: hal.Array, key: Any) -> list[tuple[Any, int]]:
     for part in parts:
         found.append((part, axis))
         for number, extent in enumerate(part.shape if _is_mask(part) else (), axis):
-            if extent != x.shape[number] and part.size:
+            if extent not in (0, x.shape[number]):
                 raise IndexError(
                     f"boolean index did not match indexed array along axis {number}; size of axis "
                     f"is {x.shape[number]} but size of corresponding boolean axis is {extent}"
