@@ -51,7 +51,7 @@ def total(state: Any, extra: Any) -> Any:
 
 @functools.lru_cache(maxsize=2048)
 def _kernel(
-    reducer: Reducer, function: Function | None, grouped: bool, parted: bool, last: bool
+    reducer: Reducer, function: Function | None, grouped: bool, parted: bool, last: bool, cpu: bool
 ) -> hal.Kernel:
     """Without a function, the operands are states. Unless it is the `last`, so are the outputs."""
     combine, merge, identity = reducer.combine, reducer.merge, reducer.identity
@@ -67,6 +67,10 @@ def _kernel(
     def take(state: Any, read_at: Any, k: int, end: int, lane: int, step: int, extra: Any) -> Any:
         """`step` items take turns, of which this is the `lane`th. Their loops run alike."""
         while k + BATCH * step <= end:
+            if cpu:
+                # This changes no index, but shows that none is negative. Otherwise each lane is
+                # tested and the batch runs under a mask, which takes three times as long with AVX2.
+                k &= (1 << 62) - 1
             batch = state if identity is None else identity
             for j in range(BATCH):
                 batch = combine(batch, read_at(k + j * step + lane), extra)
@@ -142,6 +146,7 @@ def _kernels(
             level.group > 0,
             level.group > 0 and len(levels) > 1,
             finishes and not level.states,
+            hal.device().info.kind == "cpu",
         )
         for number, level in enumerate(levels)
     ]
