@@ -143,7 +143,8 @@ def _tile(along: Axis, kept: list[Axis], dtype: DType) -> tuple[int, int]:
     inner = kept[-1] if kept else Axis(1, along.steps)
     rows = inner.extent < 16 or not 0 < abs(inner.steps[0]) < abs(along.steps[0])
     size = _axes.group_size(256 if along.extent > 1024 else 32)
-    if not (size and rows and along.extent >= 64):
+    # On a CPU, the detour through shared memory takes twice as long as reading apart does.
+    if not (size and rows and along.extent >= 64) or hal.device().info.kind == "cpu":
         return 0, 0
     room = hal.device().limits.shared_memory // (size * dtype.itemsize) - 2
     return size, min(60 // dtype.itemsize, 15, room) - 1 | 1
