@@ -130,6 +130,12 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
     return result
 
 
+def is_read_along(along: Axis, kept: Sequence[Axis], operand: int) -> bool:
+    """Whether neighbouring items read an operand better along an axis than across the others."""
+    inner = kept[-1] if kept else Axis(1, along.steps)
+    return inner.extent < 16 or not 0 < abs(inner.steps[operand]) < abs(along.steps[operand])
+
+
 def pieces(axes: Sequence[Axis], others: int, count: int) -> Iterator[tuple[list[Axis], Shape]]:
     """The axes of each launch, and the offset of each of `count` operands in it.
 

@@ -44,8 +44,7 @@ class Level(NamedTuple):
 
 def _cut(along: Axis, kept: list[Axis], lead: int, group: int, units: int) -> tuple[int, int]:
     """The size of a group, if groups read better than items do, and the length of a part."""
-    inner = kept[-1] if kept else Axis(1, along.steps)
-    rows = inner.extent < 16 or not 0 < abs(inner.steps[lead]) < abs(along.steps[lead])
+    rows = _axes.is_read_along(along, kept, lead)
     if not (group and rows and along.extent >= _SMALL_GROUP):
         # A core reads many rows at once only as far as its prefetcher follows them.
         return 0, BATCH * (_ROUNDS if group > _SMALL_GROUP else 2)

@@ -140,8 +140,7 @@ def _kernel(scanner: Scanner, each: int, finished: bool) -> hal.Kernel:
 
 def _tile(along: Axis, kept: list[Axis], dtype: DType) -> tuple[int, int]:
     """The size of a group and the elements of each item, or zeros if items read better alone."""
-    inner = kept[-1] if kept else Axis(1, along.steps)
-    rows = inner.extent < 16 or not 0 < abs(inner.steps[0]) < abs(along.steps[0])
+    rows = _axes.is_read_along(along, kept, 0)
     size = _axes.group_size(256 if along.extent > 1024 else 32)
     # On a CPU, the detour through shared memory takes twice as long as reading apart does.
     if not (size and rows and along.extent >= 64) or hal.device().info.kind == "cpu":
