@@ -53,6 +53,8 @@ class Row:
     holds: Callable | None = None
     #: Whether a CPU must keep up with NumPy.
     on_cpu: bool = True
+    #: In place of `inputs_for`.
+    inputs: Callable | None = None
 
 
 def is_uniform(result, inputs):
@@ -126,8 +128,7 @@ ROWS = [
 ]
 
 
-@functools.cache
-def inputs_for(library, side):
+def namespace(library):
     """`library` is "NumPy", a peer's name, or the URI of one of our devices."""
     if library == "NumPy":
         module, convert, wait = np, np.asarray, lambda: None
@@ -139,12 +140,18 @@ def inputs_for(library, side):
         convert, wait = lambda x: module.from_numpy(x).cuda(), module.cuda.synchronize
     else:
         module, convert, wait = xp, functools.partial(hal.array, device=library), hal.synchronize
+    return SimpleNamespace(xp=module, convert=convert, wait=wait)
+
+
+@functools.cache
+def inputs_for(library, side):
+    a = namespace(library)
     draws = np.random.default_rng(0).random((2, min(PERIOD, side * side)), "float32")
     x, y = (np.resize(each, side * side) for each in draws)
-    a = SimpleNamespace(xp=module, wait=wait, x=convert(x), y=convert(y), mask=convert(y < 0.5))
+    a.x, a.y, a.mask = map(a.convert, (x, y, y < 0.5))
     a.m, a.n = a.x.reshape(side, side), a.y.reshape(side, side)
     a.row, a.column, a.small, a.other = a.y[:side], a.y[:side, None], a.x[:256], a.y[:256]
-    a.rng = None if library == "PyTorch" else module.random.default_rng(0)
+    a.rng = None if library == "PyTorch" else a.xp.random.default_rng(0)
     return a
 
 
@@ -160,7 +167,8 @@ def on_host(result):
 
 
 def entry(row, library, side):
-    a, last = inputs_for(library, side), [None]
+    inputs = row.inputs or inputs_for
+    a, last = inputs(library, side), [None]
     ours = a.xp is xp
     function = (row.ours if ours else row.torch if library == "PyTorch" else None) or row.run
 
@@ -178,7 +186,7 @@ def entry(row, library, side):
             return
         result = on_host(last[0])
         if row.holds:
-            right = row.holds(result, inputs_for("NumPy", side))
+            right = row.holds(result, inputs("NumPy", side))
         else:
             exact = result.dtype.kind != "f"
             right = np.allclose(

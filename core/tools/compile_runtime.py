@@ -39,7 +39,7 @@ MODULES = [
         "memory.producers", "memory.foreign_streams",
         "commands.current", "commands.flattening", "commands.patterns", "commands.variant",
         "commands.moves", "commands.transfer", "commands.creation", "commands.borrowing",
-        "commands.call", "commands.replay",
+        "commands.call", "commands.replay", "commands.routine_call",
     )
 ] + ["halden.numpy._shortcuts"]  # fmt: skip
 #: With these checks, the compiled code raises where C would read a wrong address or wrap around.

@@ -4,6 +4,8 @@ import builtins
 import functools
 from typing import Any
 
+from numpy.linalg import LinAlgError
+
 from halden.records import Frame
 
 
@@ -49,10 +51,15 @@ class KernelError(HalError):
         return _rebuild_kernel_error, (type(self).__bases__[-1].__name__, self.args), self.__dict__
 
 
+def standard_exception(name: str) -> Any:
+    """A class that a kernel's error can also be: a built-in one, or NumPy's `LinAlgError`."""
+    return LinAlgError if name == "LinAlgError" else getattr(builtins, name, None)
+
+
 @functools.cache
 def kernel_error_type(builtin_name: str) -> type[KernelError]:
-    """The KernelError that is also the named built-in exception, where there is one."""
-    base = getattr(builtins, builtin_name, None)
+    """The KernelError that is also the named standard exception, where there is one."""
+    base = standard_exception(builtin_name)
     if not (isinstance(base, type) and issubclass(base, Exception)) or base is Exception:
         return KernelError
     if issubclass(base, (StopIteration, StopAsyncIteration, BaseExceptionGroup)):

@@ -148,6 +148,8 @@ class DriverInfo:
     - `distribution`, `version`: the package that it came in.
     - `libraries`: the native libraries found, each with its version and path.
     - `allocators`, `command_buffers`: the names that a URI can choose from.
+    - `missing_libraries`: the vendor libraries that it could use but did not find, each with the
+      cure. They are looked for only if it is available.
     """
 
     name: str
@@ -158,6 +160,7 @@ class DriverInfo:
     libraries: Mapping[str, str] = attrs.field(factory=dict, hash=False)
     allocators: tuple[str, ...] = ()
     command_buffers: tuple[str, ...] = ()
+    missing_libraries: Mapping[str, str] = attrs.field(factory=dict, hash=False)
 
 
 @attrs.frozen

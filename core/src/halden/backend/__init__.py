@@ -3,6 +3,8 @@
 This module has the interfaces and is cheap to import. `halden.backend.codegen` has the IR and its
 passes, and `halden.backend.streams` the engine for CUDA-like drivers.
 `halden.backend.transports` has the interfaces for channels, and `halden.backend.nccl` an engine.
+`halden.backend.libraries` has those for products, transforms and factorisations, and
+`halden.backend.gpu_libraries` and `halden.backend.lapack` implement them.
 `halden.backend.loader` finds libraries, and `halden.backend.elf` reads machine code.
 """
 
@@ -38,6 +40,7 @@ from halden.backend.interfaces import (
     Table,
     Update,
 )
+from halden.backend.libraries import RegisterLibrary
 from halden.backend.transports import Transport
 from halden.compiler import cache, ir
 from halden.compiler.signature import ArrayType, KernelInfo, Parameter, ScalarType, Type
@@ -102,6 +105,7 @@ __all__ = [
     "RegisterAllocator",
     "RegisterCommandBuffer",
     "RegisterDeviceFactory",
+    "RegisterLibrary",
     "RegisterTransport",
     "ReplayCommandBuffer",
     "ScalarType",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import pluggy
 
 from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory, DeviceFactory
+from halden.backend.libraries import RegisterLibrary
 from halden.backend.transports import Transport
 
 API_VERSION = 1
@@ -41,3 +42,8 @@ def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
 @hookspec
 def halden_register_transports(register: RegisterTransport) -> None:
     """Call `register(transport)` for each way to carry the calls of channels."""
+
+
+@hookspec
+def halden_register_libraries(register: RegisterLibrary) -> None:
+    """Call `register(driver, name, library)` for each `Library` subclass, also for another's."""

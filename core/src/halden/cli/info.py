@@ -94,6 +94,8 @@ def _driver_details(driver: DriverInfo) -> Iterator[str]:
         yield from _field("reason", driver.reason)
     for name, found in driver.libraries.items():
         yield from _field(name, found)
+    for name, cure in driver.missing_libraries.items():
+        yield from _field(name, f"not in use: {cure}")
 
 
 def _device_details(device: DeviceInfo) -> Iterator[str]:

@@ -31,7 +31,7 @@ from numpy import (
 )
 
 from halden import from_dlpack
-from halden.numpy import linalg, random
+from halden.numpy import fft, linalg, random
 from halden.numpy._creation import (
     arange,
     array,
@@ -244,7 +244,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
-    "finfo",
+    "fft", "finfo",
     "flip",
     "float16",
     "float32",

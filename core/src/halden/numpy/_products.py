@@ -1,19 +1,28 @@
-"""Matrix products: a tile kernel for large ones, and the reduction engine for the rest."""
+"""Matrix products: a library's, or else a tile kernel for large ones and sums for the rest."""
 
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import halden as hal
-from halden.numpy import _axes, _dtypes, _elementwise, _map, _reduce, _reducers, _statistics
-from halden.numpy._axes import Shape, pattern, shape_text, unravel, viewed
+from halden.numpy import (
+    _axes,
+    _dtypes,
+    _elementwise,
+    _map,
+    _reduce,
+    _reducers,
+    _shortcuts,
+    _statistics,
+)
+from halden.numpy._axes import Axis, Shape, Window, pattern, shape_text, unravel, viewed
 from halden.numpy._dtypes import DType, accumulator, convert, kind_of
 from halden.numpy._manipulation import as_shape, broadcast_to, moveaxis, permute_dims, reshape
-from halden.numpy._operands import as_array, placed
+from halden.numpy._operands import as_array, placed, this_thread
 
 #: A product with fewer multiplications, or a shorter side, is not worth the time to compile tiles.
 _LEAST_WORK, _LEAST_SIDE = 1 << 21, 16
@@ -101,9 +110,98 @@ def _in_rows(x: hal.Array) -> hal.Array:
     return x if x.strides[-1] == x.itemsize else hal.array(x)
 
 
-@placed
+def _by_kernels(a: hal.Array, b: hal.Array) -> hal.Array:
+    if b.ndim == 1:
+        return _sum_of_products(a, b, -1)
+    if a.ndim == 1:
+        return _sum_of_products(a[:, None], b, -2)
+    batch, (m, k), n = _batch(a, b), a.shape[-2:], b.shape[-1]
+    if min(m, n) < _LEAST_SIDE or math.prod(batch) * m * n * k < _LEAST_WORK:
+        return _sum_of_products(a[..., None], b[..., None, :, :], -2)
+    return _by_tiles(a, b, batch, _dtypes.promoted(a, b))
+
+
+def _batch(a: hal.Array, b: hal.Array) -> Shape:
+    return _axes.common_shape([(x.shape[:-2], (), True) for x in (a, b)])
+
+
+class _Call(NamedTuple):
+    """Of a library: the shape of the result, and the views of it and the operands that it gets."""
+
+    shape: Shape
+    windows: list[Window] | None
+
+    def attempt(self, a: hal.Array, b: hal.Array) -> hal.Array | None:
+        out = hal.empty(self.shape, a.dtype)
+        arrays = (out, a, b) if self.windows is None else viewed((out, a, b), self.windows)
+        return out if hal.queue().routine("matmul", *arrays) else None
+
+    def again(self, operands: tuple[Any, ...]) -> hal.Array:
+        """A library may decline these for their addresses."""
+        out = self.attempt(*operands)
+        return _by_kernels(*operands) if out is None else out
+
+
+def _call_for(a: hal.Array, b: hal.Array) -> _Call:
+    """With as few leading axes as there can be. Matrices that share `b` become one tall matrix."""
+    batch, shape = _batch(a, b), a.shape[-2:-1] + b.shape[-1:] * (b.ndim > 1)
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    (m, k), n = left.shape[-2:], right.shape[-1]
+    strides = _axes.dense_strides((*batch, m, n), a.itemsize), left.strides, right.strides
+    leading = [(batch, strides[0][:-2], True)]
+    leading += [(x.shape[:-2], x.strides[:-2], True) for x in (left, right)]
+    axes = _axes.merged(_axes.axes_of(batch, leading))
+    rows = Axis(m, (strides[0][-2], strides[1][-2], 0))
+    if axes and not axes[-1].steps[2] and len(joined := _axes.merged([axes[-1], rows])) == 1:
+        axes, rows = axes[:-1], joined[0]
+    extents = [axis.extent for axis in axes]
+    own = (
+        ((rows.extent, n), (rows.steps[0], a.itemsize)),
+        ((rows.extent, k), (rows.steps[1], left.strides[-1])),
+        ((k, n), right.strides[-2:]),
+    )
+    windows: list[Window] = [
+        ((*extents, *sides), (*(axis.steps[at] for axis in axes), *steps), 0)
+        for at, (sides, steps) in enumerate(own)
+    ]
+    return _Call(batch + shape, None if a.ndim == b.ndim == 2 else windows)
+
+
+def _suits_blas(x: hal.Array) -> bool:
+    """Whether its matrices lie in rows or in columns, which neither repeat nor go backwards."""
+    steps = [step for n, step in zip(x.shape[-2:], x.strides[-2:], strict=True) if n > 1]
+    return min(x.strides) >= 0 and min(steps, default=x.itemsize) == x.itemsize
+
+
+def _by_library(given_a: hal.Array, given_b: hal.Array) -> hal.Array | None:
+    """Tries the operands as they are, and then copies of those that BLAS cannot take."""
+    dtype = _dtypes.promoted(given_a, given_b)
+    a, b = _map.converted(given_a, dtype), _map.converted(given_b, dtype)
+    call = _call_for(a, b)
+    out = call.attempt(a, b)
+    if out is not None and this_thread.steps is not None:
+        this_thread.steps.append(_shortcuts.Step(out, (a, b), call.again, None))
+    if out is not None or kind_of(dtype) not in "fc":
+        return out
+    copies = [x if _suits_blas(x) else hal.array(x) for x in (a, b)]
+    if (windows := _call_for(*copies).windows) and windows[0] and len(windows[0][0]) > 3:
+        batch = _batch(a, b)
+        copies = [
+            _map.contiguous(broadcast_to(x, batch + x.shape[-2:])) if x.ndim > 2 else x
+            for x in copies
+        ]
+    return None if copies[0] is a and copies[1] is b else _call_for(*copies).attempt(*copies)
+
+
 def matmul(x1: Any, x2: Any, /) -> hal.Array:
     """The products of matrices, which are the last two axes. A vector is a row, or a column."""
+    if type(x1) is hal.Array and type(x2) is hal.Array:
+        return _shortcuts.call(_matmul, None, (x1, x2))
+    return _matmul(None, x1, x2)
+
+
+@placed
+def _matmul(settings: None, x1: Any, x2: Any) -> hal.Array:
     a, b = as_array(x1), as_array(x2)
     _dtypes.require_numbers("matmul", a.dtype, b.dtype)
     for number, x in enumerate((a, b)):
@@ -115,15 +213,10 @@ def matmul(x1: Any, x2: Any, /) -> hal.Array:
             "matmul: Input operand 1 has a mismatch in its core dimension 0, with gufunc signature "
             f"(n?,k),(k,m?)->(n?,m?) (size {other} is different from {k})"
         )
-    if b.ndim == 1:
-        return _sum_of_products(a, b, -1)
-    if a.ndim == 1:
-        return _sum_of_products(a[:, None], b, -2)
-    batch = _axes.common_shape([(x.shape[:-2], (), True) for x in (a, b)])
-    m, n = a.shape[-2], b.shape[-1]
-    if min(m, n) < _LEAST_SIDE or math.prod(batch) * m * n * k < _LEAST_WORK:
-        return _sum_of_products(a[..., None], b[..., None, :, :], -2)
-    return _by_tiles(a, b, batch, _dtypes.promoted(a, b))
+    # The product of two vectors is a sum, which the reduction engine does as well as any library.
+    wanted = a.size and b.size and a.ndim + b.ndim > 2 and hal.device().libraries("matmul")
+    out = _by_library(a, b) if wanted else None
+    return _by_kernels(a, b) if out is None else out
 
 
 @placed

@@ -226,6 +226,10 @@ def sort_rows(x: hal.Array, descending: bool, with_places: bool) -> hal.Array:
     order, bits = _order_of(x.dtype, descending), x.view(f"u{x.itemsize}")
     if not x.size:
         return hal.empty(x.shape, INT64 if with_places else x.dtype)
+    if not with_places and hal.device().libraries("sort"):
+        out = hal.empty(x.shape, x.dtype)
+        if hal.queue().routine("sort", out, x, descending=bool(descending)):
+            return out
     budget = 1 << (20 if hal.device().info.kind in ("cpu", "software") else 22)
     if length <= 128 or rows * length**2 <= budget:
         out = hal.empty(x.shape, INT64 if with_places else bits.dtype)

@@ -12,6 +12,7 @@ from halden.runtime.base.failure import log_unraised
 from halden.runtime.base.process import LOCK, log
 from halden.runtime.base.waiting import Deadline
 from halden.runtime.channels import group, link
+from halden.runtime.commands.routine_threads import wait_for_libraries
 from halden.runtime.memory.pool import pools_of
 from halden.runtime.ordering import cleanup, scheduler
 from halden.runtime.ordering.queue_state import backlogged, close_batches
@@ -19,6 +20,8 @@ from halden.runtime.ordering.streams import streams_of
 
 #: How long exit waits for ready work. Held work is not waited for.
 EXIT_SECONDS = 2.0
+#: How long it waits for a library's routine that has begun.
+_ROUTINE_SECONDS = 60.0
 
 
 def _at_exit() -> None:
@@ -64,6 +67,8 @@ def _stop(devices: list[DeviceState]) -> None:
     streams = [stream for device in devices for stream in streams_of[device].all]
     while deadline.remaining() and any(stream.watching for stream in streams):
         time.sleep(0.002)
+    with contextlib.suppress(KeyboardInterrupt):
+        wait_for_libraries(Deadline(_ROUTINE_SECONDS))
 
 
 def _in_child() -> None:

@@ -12,6 +12,7 @@ import pytest
 
 import halden as hal
 from halden import backend
+from halden.backend.libraries import ROUTINES
 
 _SUITE = Path(__file__).with_name("conformance")
 _UNDECLARED = "undeclared: "
@@ -20,6 +21,7 @@ _MARKERS = (
     "needs(*features): skip on a device that does not declare each hal.Feature",
     "large(nbytes): skip on a device whose limits do not allow an allocation of this size",
     "each_command_buffer: run once for each of the driver's command buffer implementations",
+    "each_routine: run once for each `routine` of each library, on a device with no other library",
 )
 
 
@@ -59,10 +61,23 @@ def _with_each_command_buffer(uri: str) -> list[str]:
     return [f"{uri}{separator}command_buffer={kind}" for kind in driver.command_buffers]
 
 
+def _with_each_routine(uri: str) -> Iterator[tuple[str, str]]:
+    plain, _, query = uri.partition("?")
+    options = [option for option in query.split("&") if option and "libraries=" not in option]
+    for routine in ROUTINES:
+        for name in hal.device(uri).libraries(routine):
+            choice = "none" if name == "lapack" else name  # The core's own comes with any choice.
+            yield f"{plain}?{'&'.join([*options, f'libraries={choice}'])}", routine
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "device_uri" not in metafunc.fixturenames:
         return
     uris = metafunc.config.stash[_URIS]
+    if metafunc.definition.get_closest_marker("each_routine"):
+        pairs = [pair for uri in uris for pair in _with_each_routine(uri)]
+        metafunc.parametrize(("device_uri", "routine"), pairs)
+        return
     if metafunc.definition.get_closest_marker("each_command_buffer"):
         uris = [variant for uri in uris for variant in _with_each_command_buffer(uri)]
     metafunc.parametrize("device_uri", uris)

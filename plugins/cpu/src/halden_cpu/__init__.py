@@ -10,10 +10,12 @@ from halden.backend import (
     RegisterAllocator,
     RegisterCommandBuffer,
     RegisterDeviceFactory,
+    RegisterLibrary,
     ReplayCommandBuffer,
     hookimpl,
 )
 from halden_cpu.driver import CpuDriver
+from halden_cpu.libraries import NumPyLibrary
 
 API_VERSION = 1
 
@@ -47,3 +49,8 @@ def halden_register_allocators(register: RegisterAllocator) -> None:
 def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
     register("cpu", "native", _native_command_buffer)
     register("cpu", "stream", ReplayCommandBuffer)
+
+
+@hookimpl
+def halden_register_libraries(register: RegisterLibrary) -> None:
+    register("cpu", "numpy", NumPyLibrary)

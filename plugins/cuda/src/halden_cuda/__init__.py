@@ -14,12 +14,14 @@ from halden.backend import (
     RegisterAllocator,
     RegisterCommandBuffer,
     RegisterDeviceFactory,
+    RegisterLibrary,
     RegisterTransport,
     ReplayCommandBuffer,
     Stream,
     hookimpl,
 )
 from halden_cuda.driver import CudaDriver
+from halden_cuda.libraries import CuBlas, CuFft, CuSolver
 from halden_cuda.nccl import Nccl
 
 API_VERSION = 1
@@ -56,3 +58,10 @@ def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
 @hookimpl
 def halden_register_transports(register: RegisterTransport) -> None:
     register(Nccl())
+
+
+@hookimpl
+def halden_register_libraries(register: RegisterLibrary) -> None:
+    register("cuda", "cublas", CuBlas)
+    register("cuda", "cufft", CuFft)
+    register("cuda", "cusolver", CuSolver)

@@ -14,12 +14,14 @@ from halden.backend import (
     RegisterAllocator,
     RegisterCommandBuffer,
     RegisterDeviceFactory,
+    RegisterLibrary,
     RegisterTransport,
     ReplayCommandBuffer,
     Stream,
     hookimpl,
 )
 from halden_hip.driver import HipDriver
+from halden_hip.libraries import HipBlas, HipFft, HipSolver
 from halden_hip.rccl import Rccl
 
 API_VERSION = 1
@@ -63,3 +65,10 @@ def halden_register_command_buffers(register: RegisterCommandBuffer) -> None:
 @hookimpl
 def halden_register_transports(register: RegisterTransport) -> None:
     register(Rccl())
+
+
+@hookimpl
+def halden_register_libraries(register: RegisterLibrary) -> None:
+    register("hip", "hipblas", HipBlas)
+    register("hip", "hipfft", HipFft)
+    register("hip", "hipsolver", HipSolver)

@@ -18,8 +18,4 @@ class Rccl(NcclTransport):
         return rocm.find("RCCL", "rccl", (1,), beside=runtime.load().library)
 
     def run_on(self, device: Device, function: Callable[[], None]) -> None:
-        def like_a_binding() -> tuple[int]:
-            function()
-            return (0,)
-
-        runtime.load().call_on(device.info.ordinal, like_a_binding)
+        runtime.load().run_on(device.info.ordinal, function)

@@ -75,13 +75,17 @@ class Runtime:
         return result[1] if len(result) == 2 else result[1:]
 
     def call_on(self, ordinal: int, function: Callable[..., Any], *arguments: Any) -> Any:
-        """The same, with a device current. The thread's own is put back afterwards."""
+        """The same, with a device current."""
+        return self.run_on(ordinal, self.call, function, *arguments)
+
+    def run_on(self, ordinal: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls any function with a device current. The thread's own is put back afterwards."""
         current = self.hip.hipGetDevice()[1]
         if current == ordinal:
-            return self.call(function, *arguments)
+            return function(*arguments)
         try:
             self.call(self.hip.hipSetDevice, ordinal)
-            return self.call(function, *arguments)
+            return function(*arguments)
         finally:
             self.hip.hipSetDevice(current)
 

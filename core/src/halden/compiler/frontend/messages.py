@@ -5,7 +5,6 @@ No text reaches the device. It sends a site's number and values, and the host fo
 
 from __future__ import annotations
 
-import builtins
 import enum
 import math
 import re
@@ -38,6 +37,7 @@ from halden.compiler.frontend.values import (
     tag_of,
 )
 from halden.compiler.signature import Field
+from halden.errors import standard_exception
 
 Conversion = Literal["", "r", "s", "a"]
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"": lambda x: x, "r": repr, "s": str, "a": ascii}
@@ -216,11 +216,11 @@ def print_(
 
 
 def fail(b: Builder, exception: type[BaseException], args: Sequence[Value]) -> None:
-    """`raise exception(*args)`. The error is also the nearest built-in class."""
+    """`raise exception(*args)`. The error is also the nearest standard class."""
     builtin = next(
         base
         for base in exception.__mro__
-        if getattr(builtins, base.__name__, None) is base
+        if standard_exception(base.__name__) is base
         and UnicodeError not in base.__bases__  # Those cannot be made from one message.
     )
     name = exception.__name__

@@ -15,7 +15,7 @@ from halden.runtime.api.bundle import loading as bundle_loading
 from halden.runtime.base import interrupts, sizes
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import dense
-from halden.runtime.commands import creation, current, executable, heaps, opening
+from halden.runtime.commands import creation, current, executable, heaps, library_plans, opening
 from halden.runtime.memory.pool import Pool, pools_of
 from halden.runtime.ordering.streams import streams_of
 
@@ -123,6 +123,10 @@ class Device(opening.DeviceHandle):
     def backend(self) -> backend.Device:
         """The plugin's own object, for its tests and its native handles."""
         return self._state.native
+
+    def libraries(self, routine: str) -> tuple[str, ...]:
+        """The names of the libraries that `queue.routine` asks, in order. It loads them."""
+        return tuple(each.name for each in library_plans.offering(self._state, routine))
 
     def queue(self, priority: Priority = "normal") -> queues.Queue:
         """A new queue. Queues share a bounded pool of native streams for each priority."""

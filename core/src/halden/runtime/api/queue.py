@@ -20,6 +20,8 @@ from halden.runtime.base.process import locked
 from halden.runtime.base.waiting import FOREVER, Deadline
 from halden.runtime.commands import borrowing, current, executable, moves, opening, transfer
 from halden.runtime.commands.call import caller_of
+from halden.runtime.commands.library_plans import PlanCache
+from halden.runtime.commands.routine_call import call_routine
 from halden.runtime.memory.elements import Memory, view_of
 from halden.runtime.ordering import scheduler, tracer
 from halden.runtime.ordering.cleanup import after_last_use
@@ -60,13 +62,14 @@ class Queue(current.QueueHandle):
     a queue.
     """
 
-    __slots__ = ("_handles", "_handles_lock", "_priority")
+    __slots__ = ("_handles", "_handles_lock", "_plans", "_priority")
 
     def __init__(self, state: QueueState, priority: Priority = "normal") -> None:
         super().__init__(state)
         self._priority = priority
         self._handles: dict[Any, Any] = {}
         self._handles_lock = guard_lock(threading.RLock())
+        self._plans = PlanCache(state.stream)
 
     def __repr__(self) -> str:
         return f"<Queue {self._state.number} of {self._state.device.uri}>"
@@ -102,6 +105,13 @@ class Queue(current.QueueHandle):
                 issue(state, step)
             else:
                 scheduler.submit(*step.operations(state, lambda view: view))
+
+    def routine(self, name: str, /, *arrays: Memory, **options: Any) -> bool:
+        """Runs a routine of the device's libraries, such as "matmul". False if none takes it.
+
+        The arrays and options are those of the method of `halden.backend.libraries.Library`.
+        """
+        return call_routine(self._state, self._plans, name, arrays, options)
 
     def fill(self, dst: Memory, value: Any) -> None:
         """Fills an array with one value, or a buffer with a pattern of 1, 2, 4 or 8 bytes."""
@@ -152,7 +162,7 @@ class Queue(current.QueueHandle):
 
         name = getattr(function, "__qualname__", type(function).__name__)
         uses = self._uses(reads, writes, anywhere=True)
-        scheduler.submit(HostCall(self._state, uses, run, f"call {name}"))
+        scheduler.submit(HostCall(self._state, uses, run, Label("call", f"call {name}")))
 
     def wait(self, semaphore: Semaphore, value: int) -> None:
         """Holds later work until a semaphore reaches a value. The caller does not wait."""
@@ -198,7 +208,7 @@ class Queue(current.QueueHandle):
         state = self._state
         state.device.require(Feature.NATIVE_STREAMS, "queue.native")
         loan = lend_stream(state, self._uses(reads, writes), Deadline(timeout))
-        with loan, tracer.on_device(state, Label("native", "native", {})):
+        with loan, tracer.on_device(state, Label("native", "native")):
             yield state.stream.native.handle
 
     def cached(

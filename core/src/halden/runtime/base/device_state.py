@@ -11,7 +11,7 @@ from halden.records import Feature, TileSupport
 from halden.runtime.base.failure import Failure, consequence, forget
 from halden.runtime.base.mapped import MappedPool
 from halden.runtime.base.process import LOCK
-from halden.runtime.base.registry import Driver
+from halden.runtime.base.registry import Driver, OfferedLibrary
 
 
 class DeviceState:
@@ -19,8 +19,8 @@ class DeviceState:
 
     __slots__ = (
         "_tile_support", "allocator", "command_buffers", "driver", "heap_size", "host_memory",
-        "info", "lost", "mailboxes", "native", "native_streams", "on_loss", "output_blocks",
-        "public", "status_blocks", "stopped", "uri",
+        "info", "libraries", "lost", "mailboxes", "native", "native_streams", "on_loss",
+        "output_blocks", "public", "status_blocks", "stopped", "uri",
     )  # fmt: skip
 
     def __init__(
@@ -41,6 +41,8 @@ class DeviceState:
         self.mailboxes: MappedPool = MappedPool(allocator, status.MAILBOX_WORDS, 16)
         #: For kernels that allocate. None stands for the default.
         self.heap_size: int | None = None
+        #: Those that its routines go to, in the order in which they are asked.
+        self.libraries: list[OfferedLibrary] = []
         #: The `hal.Device` that stands for it.
         self.public: Any = None
         self.lost: Failure | None = None

@@ -6,6 +6,7 @@ Host times are in nanoseconds of `time.perf_counter_ns`.
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -18,7 +19,7 @@ HOST = "host"
 class Label(NamedTuple):
     category: str
     name: str
-    args: Mapping[str, str | int]
+    args: Mapping[str, str | int] = MappingProxyType({})
 
 
 class Row(NamedTuple):

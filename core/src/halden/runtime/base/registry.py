@@ -14,6 +14,7 @@ import pluggy
 from halden import settings
 from halden.backend import API_VERSION, DeviceFactory, Transport, hooks
 from halden.backend.interfaces import AllocatorFactory, CommandBufferFactory
+from halden.backend.libraries import Library
 from halden.errors import DriverUnavailableError, HalError
 from halden.locks import guard_lock
 from halden.records import DeviceInfo, DriverInfo
@@ -23,11 +24,37 @@ from halden.runtime.base.process import log
 GROUP = "halden.drivers"
 #: The drivers that ship with halden, whose packages are therefore known.
 _OWN_DRIVERS = ("cpu", "cuda", "hip", "vulkan")
+OWN_LIBRARIES = ("cublas", "cufft", "cusolver", "hipblas", "hipfft", "hipsolver", "numpy")
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 #: Guards discovery and the table of open devices.
 table_lock = guard_lock(threading.RLock())
 fork.renew_in_child(table_lock)
+
+
+@attrs.define(eq=False)
+class OfferedLibrary:
+    """A registered library, which is loaded when one of its routines is first wanted."""
+
+    name: str
+    factory: type[Library]
+    description: str | None = None
+    _problem: str | None = None
+
+    def has(self, routine: str) -> bool:
+        return getattr(self.factory, routine) is not getattr(Library, routine)
+
+    def load(self) -> str | None:
+        """Says why it cannot be used, or gives None."""
+        if self.description is None and self._problem is None:
+            try:
+                self.description = str(self.factory.describe())
+            except (Exception, SystemExit) as error:
+                self._problem = _describe(error)
+                expected = isinstance(error, DriverUnavailableError)
+                report = log.info if expected else log.warning
+                report("the library %r is not in use: %s", self.name, self._problem)
+        return self._problem
 
 
 @attrs.define(eq=False)
@@ -42,6 +69,8 @@ class Driver:
     cause: BaseException | None = None
     allocators: dict[str, AllocatorFactory] = attrs.field(factory=dict)
     command_buffers: dict[str, CommandBufferFactory] = attrs.field(factory=dict)
+    #: In the order in which they are asked.
+    libraries: dict[str, OfferedLibrary] = attrs.field(factory=dict)
     _devices: Sequence[DeviceInfo] | None = None
     _used_in: int | None = None
 
@@ -79,6 +108,12 @@ class Driver:
             libraries = dict(self.require().libraries())
         except (Exception, SystemExit) as error:
             reason = reason or _describe(error)
+        missing = {}
+        for name, offered in self.libraries.items() if reason is None else ():
+            if (problem := offered.load()) is None:
+                libraries[name] = str(offered.description)
+            else:
+                missing[name] = problem
         return DriverInfo(
             name=self.name,
             available=reason is None,
@@ -88,6 +123,7 @@ class Driver:
             libraries=libraries,
             allocators=tuple(self.allocators),
             command_buffers=tuple(self.command_buffers),
+            missing_libraries=missing,
         )
 
     def _unavailable(self, reason: str) -> DriverUnavailableError:
@@ -115,6 +151,12 @@ class _Plugin:
             raise TypeError(f"expected a class or function, not {factory!r}")
         _check_names(driver, name)
         self.parts.append((kind, driver, name, factory))
+
+    def add_library(self, driver: str, name: str, library: type[Library]) -> None:
+        if not (isinstance(library, type) and issubclass(library, Library)):
+            raise TypeError(f"expected a subclass of Library, not {library!r}")
+        _check_names(driver, name)
+        self.parts.append(("libraries", driver, name, OfferedLibrary(name, library)))
 
     def add_transport(self, transport: Transport) -> None:
         if not isinstance(transport, Transport):
@@ -176,7 +218,7 @@ def _discover() -> tuple[list[Driver], dict[str, Transport]]:
     offers.sort(key=lambda offer: not _is_named_for(offer[0].distribution, offer[1].name))
     by_name: dict[str, Driver] = {}
     for origin, factory in offers:
-        driver = attrs.evolve(origin, name=factory.name, allocators={}, command_buffers={})
+        driver = Driver(factory.name, origin.distribution, origin.version)
         owner = by_name.setdefault(factory.name, driver)
         if owner is driver:
             driver.factory = factory
@@ -205,6 +247,9 @@ def _attach_parts(plugins: list[_Plugin], by_name: dict[str, Driver], rows: list
         if name in table:
             what = f"the name {name!r} among the {kind.replace('_', ' ')} of {driver_name!r}"
             rows.append(attrs.evolve(plugin.origin, problem=_taken(what, None, plugin.origin)))
+        elif kind == "libraries" and not is_own(plugin, driver_name):
+            # It was installed to improve on what the driver came with.
+            driver.libraries = {name: factory} | table
         else:
             table[name] = factory
 
@@ -244,6 +289,7 @@ def _load(entry: importlib.metadata.EntryPoint) -> _Plugin:
         hook.halden_register_allocators(register=functools.partial(add, "allocators"))
         hook.halden_register_command_buffers(register=functools.partial(add, "command_buffers"))
         hook.halden_register_transports(register=plugin.add_transport)
+        hook.halden_register_libraries(register=plugin.add_library)
         if not (plugin.factories or plugin.parts or plugin.transports):
             raise DriverUnavailableError("it registered nothing; are its hooks marked @hookimpl?")
     except (Exception, SystemExit) as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from halden.backend.transports import HostCommunicator, Part, StreamCommunicator
 from halden.runtime.base.device_state import DeviceState
+from halden.runtime.base.events import Label
 from halden.runtime.base.failure import Failure
 from halden.runtime.base.process import LOCK, spawn
 from halden.runtime.base.waiting import FOREVER, Deadline
@@ -61,7 +62,8 @@ class Exchange(HostCall):
         self._sides = [_uses(request, queue.device, own=True) for request in requests]
         self.calls = [request.call for request in requests]
         uses = [use for sides in self._sides for use in sides if use is not None]
-        super().__init__(queue, uses, self._run, " and ".join(map(calls.describe, self.calls)))
+        label = Label("call", " and ".join(map(calls.describe, self.calls)))
+        super().__init__(queue, uses, self._run, label)
         self.rank, self._group = rank, group
         self._number = 0
         self._meetings: list[Meeting] = []
@@ -119,7 +121,7 @@ class Exchange(HostCall):
         group.wait(
             lambda: group.has_turn(self.rank, self._number),
             deadline,
-            lambda: f"the calls that rank {self.rank} made before its {self.label}",
+            lambda: f"the calls that rank {self.rank} made before its {self.label.name}",
         )
         communicator = group.communicator_for(self.calls[0])
         on_stream = isinstance(communicator, StreamCommunicator)
@@ -131,7 +133,7 @@ class Exchange(HostCall):
         with LOCK:
             for meeting, part, sides in zip(meetings, parts, self._sides, strict=True):
                 launched = functools.partial(self._launched, [u for u in sides if u is not None])
-                meeting.arrivals.append((self.label, part, launched))
+                meeting.arrivals.append((self.label.name, part, launched))
             complete = group.arrive(self.rank, meetings)
         for meeting in complete:
             if isinstance(communicator, StreamCommunicator):
@@ -169,7 +171,7 @@ class Exchange(HostCall):
         absent = sorted({rank for meeting in self._meetings for rank in meeting.absent})
         known = absent and self._group.link is None
         who = f"rank {', '.join(map(str, absent))}" if known else "the other ranks"
-        return f"{who} in the {self.label} on rank {self.rank}"
+        return f"{who} in the {self.label.name} on rank {self.rank}"
 
 
 def _moving_parts(meeting: Meeting) -> list[Part[Any]]:

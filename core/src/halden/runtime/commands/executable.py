@@ -13,6 +13,7 @@ from halden.errors import InvalidExecutableError
 from halden.records import Export, Feature, Triple
 from halden.runtime.base import sizes
 from halden.runtime.base.device_state import DeviceState
+from halden.runtime.base.events import Label
 from halden.runtime.base.layout import check_shape
 from halden.runtime.base.waiting import FOREVER
 from halden.runtime.commands import moves, transfer
@@ -188,7 +189,8 @@ class _IndirectDispatch(HostStep):
             issue_all(side, _steps(device, function, views, self.data, counts))
             scheduler.wait_for_queue(side, FOREVER)
 
-        return [HostCall(queue, step.uses, read_grid_and_dispatch, f"indirect {name}")]
+        label = Label("call", f"indirect {name}")
+        return [HostCall(queue, step.uses, read_grid_and_dispatch, label)]
 
 
 def _check_size(nbytes: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
 from halden import backend, settings
+from halden.backend.lapack import HostLapack
 from halden.errors import DriverUnavailableError
 from halden.records import DeviceInfo, DriverInfo, MemoryKind
 from halden.runtime.base import fork, registry
@@ -15,9 +16,13 @@ from halden.runtime.memory.pool import Pool, pools_of
 from halden.runtime.ordering.streams import Streams, streams_of
 
 _URI = re.compile(r"([a-z][a-z0-9_]*)(?::([0-9]{1,6}))?(?:\?(.*))?")
-_OPTIONS = ("allocator", "command_buffer", "streams")
+_OPTIONS = ("allocator", "command_buffer", "libraries", "streams")
 _DEFAULT_STREAMS, _MAX_STREAMS = 8, 128
 _PREFERENCE = {"discrete": 0, "integrated": 1, "cpu": 2}
+_SWITCHES = dict.fromkeys(("0", "off", "no", "false"), "none")
+_SWITCHES |= dict.fromkeys(("1", "on", "yes", "true"), "all")
+#: Factorisations have no kernels, so this comes last whatever libraries are chosen.
+_LAPACK = registry.OfferedLibrary("lapack", HostLapack)
 _T = TypeVar("_T")
 
 
@@ -109,9 +114,11 @@ def _open(uri: str) -> DeviceState:
     defaults = {
         "allocator": factory.default_allocator,
         "command_buffer": factory.default_command_buffer,
+        "libraries": _libraries(settings.read("HALDEN_LIBRARIES") or "all", "HALDEN_LIBRARIES"),
         "streams": str(_DEFAULT_STREAMS),
     }
     chosen = defaults | options
+    chosen["libraries"] = _libraries(chosen["libraries"], "libraries")
     make_allocator = _pick(driver.allocators, "allocator", chosen, name)
     command_buffers = _pick(driver.command_buffers, "command_buffer", chosen, name)
     streams = chosen["streams"]
@@ -131,6 +138,10 @@ def _open(uri: str) -> DeviceState:
         heap_size = _read_size("HALDEN_HEAP_SIZE", native.info.limits.memory)
         state = DeviceState(canonical, driver, native, make_allocator(native), command_buffers)
         state.heap_size = heap_size
+        wanted = (
+            driver.libraries if chosen["libraries"] == "all" else chosen["libraries"].split(",")
+        )
+        state.libraries = [*(v for k, v in driver.libraries.items() if k in wanted), _LAPACK]
         streams_of[state] = Streams(state, int(streams))
         pools = pools_of[state] = {kind: Pool(state, kind) for kind in typing.get_args(MemoryKind)}
         if limit is not None:
@@ -140,6 +151,21 @@ def _open(uri: str) -> DeviceState:
         opened.append(state)
         _by_uri[canonical] = state
     return _by_uri[canonical]
+
+
+def _libraries(text: str, setting: str) -> str:
+    """A choice of libraries as URIs spell it: "all", "none", or names of any driver's."""
+    names = sorted(set(re.findall(r"[^,;\s]+", text.lower())))
+    if len(names) == 1 and (switch := _SWITCHES.get(names[0], names[0])) in ("all", "none"):
+        return switch
+    known = {name for driver in registry.all_drivers() for name in driver.libraries}
+    # One setting may serve machines with different GPUs, but a misspelt name must be noticed.
+    if not names or not known.union(registry.OWN_LIBRARIES).issuperset(names):
+        raise ValueError(
+            f"{setting} is {text!r}, but must be 'all', 'none' or some of "
+            f"{', '.join(sorted(known)) or 'the installed libraries'}"
+        )
+    return ",".join(names)
 
 
 def _read_size(name: str, total: int) -> int | None:

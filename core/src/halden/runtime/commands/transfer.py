@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from halden.backend import Allocation, Copy
 from halden.records import MemoryKind
 from halden.runtime.base.device_state import DeviceState
+from halden.runtime.base.events import Label
 from halden.runtime.base.layout import dense
 from halden.runtime.base.process import locked
 from halden.runtime.base.waiting import FOREVER, Deadline
@@ -79,7 +80,7 @@ def upload(queue: QueueState, dst: View, values: NDArray[Any], borrow: bool = Fa
         issue_all(queue, moves.copy(device, dst, _host_view(device, data)))
     else:
         send = functools.partial(_upload_staged, QueueState(queue.stream), dst.alias("dst"), data)
-        scheduler.submit(HostCall(queue, [use], send, "deferred upload"))
+        scheduler.submit(HostCall(queue, [use], send, Label("call", "deferred upload")))
 
 
 def read(src: View, deadline: Deadline, into: NDArray[Any] | None = None) -> NDArray[Any]:
@@ -139,7 +140,8 @@ def copy(queue: QueueState, dst: View, src: View) -> None:
         issue(queue, CommandStep(command, uses))
     else:
         relay = functools.partial(_relay, dst.alias("dst"), to, src.alias("src"), source)
-        scheduler.submit(HostCall(queue, uses, relay, f"copy {source.uri} to {to.uri}"))
+        label = Label("call", f"copy {source.uri} to {to.uri}")
+        scheduler.submit(HostCall(queue, uses, relay, label))
 
 
 def _upload_staged(queue: QueueState, dst: View, data: NDArray[np.uint8]) -> None:

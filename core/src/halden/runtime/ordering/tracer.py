@@ -161,8 +161,12 @@ def on_host(
     category: str, name: str, queue: QueueState | None = None, /, **args: str | int
 ) -> AbstractContextManager[None]:
     """Brackets work that the calling thread does itself, perhaps as the next work of a queue."""
+    return labelled_on_host(Label(category, name, args), queue) if active else nullcontext()
+
+
+def labelled_on_host(label: Label, queue: QueueState | None) -> AbstractContextManager[None]:
     recorder = active
-    return recorder.on_host(Label(category, name, args), queue) if recorder else nullcontext()
+    return recorder.on_host(label, queue) if recorder else nullcontext()
 
 
 def on_device(queue: QueueState, label: Label) -> AbstractContextManager[None]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
 from halden.backend import Command, Event
-from halden.runtime.base.events import describe
+from halden.runtime.base.events import Label, describe
 from halden.runtime.base.interrupts import context_manager, to_the_end
 from halden.runtime.base.process import LOCK, locked
 from halden.runtime.base.waiting import Alarm, Deadline, refuse_inside_kernel, this_thread
@@ -41,7 +41,7 @@ class HostCall(Operation):
     on_host = True
 
     def __init__(
-        self, queue: QueueState, uses: Sequence[Use], function: Callable[[], object], label: str
+        self, queue: QueueState, uses: Sequence[Use], function: Callable[[], object], label: Label
     ) -> None:
         super().__init__(queue, uses)
         self._function: Callable[[], object] | None = function
@@ -100,7 +100,7 @@ class HostCall(Operation):
         assert function is not None
         this_thread.host_call, this_thread.running = self, (self,)
         try:
-            with tracer.on_host("call", self.label, self.queue):
+            with tracer.labelled_on_host(self.label, self.queue):
                 function()
         finally:
             this_thread.host_call, this_thread.running = None, ()

@@ -1,0 +1,160 @@
+"""Products, and the LU factorisations of many small matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from halden.backend.gpu_libraries.binding import MAX_INT, PREFIXES, BoundLibrary
+from halden.backend.gpu_libraries.workspace import INT_BYTES, POINTER_BYTES, parts, write_pointers
+from halden.backend.interfaces import Device, Stream
+from halden.backend.libraries import Operand, StreamPlan
+
+#: Zero and one, in each dtype that sums are kept in.
+_SCALARS = {letter: np.array([0, 1], letter) for letter in PREFIXES}
+_HALVES = {"float16": "R_16F", "bfloat16": "R_16BF"}
+#: What NVIDIA recommends for its largest GPUs.
+_MOST_WORKSPACE = 32 << 20
+#: Up to these a product gains nothing from splitting its sums, and a workspace costs the host 3 µs.
+_SMALL_WORK, _SHORT_SUM = 1 << 24, 512
+#: A library gives each matrix of a batch a whole tile, which halden's own kernel does not.
+_TINY_WORK, _MANY = 256, 4096
+#: Past this order, a solver's blocked algorithm is quicker, unless there are that many matrices.
+_BATCHED_ORDER = 128
+
+
+class Blas(BoundLibrary):
+    def __init__(self, device: Device, stream: Stream) -> None:
+        super().__init__(device, stream)
+        self.handle = self.create_handle()
+        # Atomics would add in no set order.
+        self.call("SetAtomicsMode", self.handle, self.binding.constant("ATOMICS_NOT_ALLOWED"))
+        self._takes_workspace = self.binding.has("SetWorkspace")
+        self._workspace: tuple[int, int] | None = None
+
+    def close(self) -> None:
+        self.call("Destroy", self.handle)
+
+    def _lend(self, address: int, size: int) -> None:
+        """Each launch calls it, since the last one's workspace is somebody else's by now."""
+        if self._workspace != (address, size) and self._takes_workspace:
+            self._workspace = None
+            self.binding.function("SetWorkspace")(self.handle, address, size)
+            self._workspace = address, size
+
+    def matmul(self, out: Operand, a: Operand, b: Operand) -> StreamPlan | None:
+        # BLAS writes columns, so it is asked for `out.T = b.T @ a.T`.
+        first, second = b.leading_dimension(), a.leading_dimension()
+        batch = [axis for axis, extent in enumerate(out.shape[:-2]) if extent > 1]
+        if first is None or second is None or len(batch) > 1:
+            return None
+        (rows, k), columns = a.shape[-2:], b.shape[-1]
+        count, work = out.size // (rows * columns), rows * k * columns
+        steps = [each.strides[batch[0]] if batch else 0 for each in (b, a, out)]
+        if min(steps) < 0 or max(rows, k, columns, count, first[1], second[1]) > MAX_INT:
+            return None
+        operations = [self.binding.constant("OP_N" if x[0] else "OP_T") for x in (first, second)]
+        head = self.handle, *operations, columns, rows, k
+        gemm = self._gemm(out.dtype, head, (first[1], second[1], columns), steps, count)
+        if gemm is None or (work <= _TINY_WORK and count >= _MANY):
+            return None
+        size = 0
+        if self._takes_workspace and (count * work > _SMALL_WORK or k > _SHORT_SUM):
+            size = min(1 << ((a.size + b.size + out.size) * 4).bit_length(), _MOST_WORKSPACE)
+
+        def launch(out: int, a: int, b: int, workspace: int = 0) -> None:
+            self._lend(workspace, size)
+            gemm(b, a, out)
+
+        return self.plan(launch, size)
+
+    def _gemm(
+        self,
+        dtype: np.dtype[Any],
+        head: tuple[Any, ...],
+        leading: tuple[int, int, int],
+        steps: list[int],
+        count: int,
+    ) -> Callable[[int, int, int], object] | None:
+        """A function of the three addresses. `head` has the arguments that come before alpha."""
+        function, constant = self.binding.function, self.binding.constant
+        scalars = _SCALARS.get(dtype.char, _SCALARS["f"])
+        zero, one = scalars.ctypes.data, scalars[1:].ctypes.data
+        (lda, ldb, ldc), (step_a, step_b, step_c) = leading, steps
+        if dtype.char in PREFIXES and count == 1:
+            single = function(f"{PREFIXES[dtype.char]}gemm")
+            return lambda a, b, c: single(*head, one, a, lda, b, ldb, zero, c, ldc)
+        if dtype.char in PREFIXES:
+            many = function(f"{PREFIXES[dtype.char]}gemmStridedBatched")
+            return lambda a, b, c: many(
+                *head, one, a, lda, step_a, b, ldb, step_b, zero, c, ldc, step_c, count
+            )
+        if dtype.name not in _HALVES or not self.binding.has("GemmStridedBatchedEx"):
+            return None
+        mixed, kind = function("GemmStridedBatchedEx"), constant(_HALVES[dtype.name])
+        tail = count, constant("COMPUTE_32F"), constant("GEMM_DEFAULT")
+        return lambda a, b, c: mixed(
+            *head,
+            one,
+            a,
+            kind,
+            lda,
+            step_a,
+            b,
+            kind,
+            ldb,
+            step_b,
+            zero,
+            c,
+            kind,
+            ldc,
+            step_c,
+            *tail,
+        )
+
+    def lu(self, pivots: Operand, a: Operand) -> StreamPlan | None:
+        if not _suits_a_batch(a):
+            return None
+        factorise = self._factoriser(a)
+        table, status, size = parts(a.shape[0] * POINTER_BYTES, a.shape[0] * INT_BYTES)
+
+        def launch(pivots: int, a: int, workspace: int) -> None:
+            factorise(a, workspace + table, pivots, workspace + status)
+
+        return self.plan(launch, size)
+
+    def solve(self, status: Operand, a: Operand, b: Operand) -> StreamPlan | None:
+        count, n, columns = b.shape
+        if not _suits_a_batch(a) or b.size > MAX_INT:
+            return None
+        factorise = self._factoriser(a)
+        substitute = self.binding.function(f"{PREFIXES[a.dtype.char]}getrsBatched")
+        plain, refusal = self.binding.constant("OP_N"), np.zeros(1, np.intc)
+        *offsets, size = parts(count * POINTER_BYTES, count * POINTER_BYTES, count * n * INT_BYTES)
+
+        def launch(status: int, a: int, rhs: int, workspace: int) -> None:
+            lefts, rights, pivots = (workspace + offset for offset in offsets)
+            factorise(a, lefts, pivots, status)
+            write_pointers(self.stream, rights, b, rhs)
+            info = refusal.ctypes.data  # This one is on the host, and repeats the returned status.
+            substitute(self.handle, plain, n, columns, lefts, n, pivots, rights, n, info, count)
+
+        return self.plan(launch, size)
+
+    def _factoriser(self, a: Operand) -> Callable[[int, int, int, int], None]:
+        count, n, _ = a.shape
+        function = self.binding.function(f"{PREFIXES[a.dtype.char]}getrfBatched")
+
+        def factorise(address: int, table: int, pivots: int, status: int) -> None:
+            self._lend(0, 0)
+            write_pointers(self.stream, table, a, address)
+            function(self.handle, n, table, n, pivots, status, count)
+
+        return factorise
+
+
+def _suits_a_batch(a: Operand) -> bool:
+    count, n, _ = a.shape
+    return count > 1 and n <= max(_BATCHED_ORDER, min(count, 512)) and a.size <= MAX_INT

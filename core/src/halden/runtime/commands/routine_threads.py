@@ -1,0 +1,143 @@
+"""The calls of libraries that need a thread: those on the host, and those that may block."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halden.backend.libraries import HostPlan, StreamPlan
+from halden.errors import DeviceLostError
+from halden.runtime.base import fork
+from halden.runtime.base.device_state import DeviceState
+from halden.runtime.base.layout import array_interface
+from halden.runtime.base.mapped import as_numpy
+from halden.runtime.base.process import LOCK
+from halden.runtime.base.waiting import FOREVER, Deadline
+from halden.runtime.commands import transfer
+from halden.runtime.commands.library_plans import Routine
+from halden.runtime.ordering import scheduler, tracer
+from halden.runtime.ordering.operation import Operation
+from halden.runtime.ordering.queue_state import QueueState
+from halden.runtime.ordering.storage import OVERWRITE, Mode, Use, View
+from halden.runtime.ordering.work import HostCall
+
+#: Handing work to a thread and waiting for it takes about this long, so less stays on the caller.
+_BRIEF_SECONDS = 1e-4
+#: One entry for each thread that is inside a library.
+_inside: list[None] = []
+fork.in_child(_inside.clear)
+
+
+def submit_to_thread(queue: QueueState, routine: Routine, uses: Sequence[Use]) -> None:
+    plan, device = routine.plan, queue.device
+    if isinstance(plan, StreamPlan):
+        scheduler.submit(_BlockingLaunch(queue, uses, routine, plan))
+        return
+    assert plan is not None
+    # A context's array learns of a write only from a transfer or a launch.
+    if device.host_memory and all([use.log is use.block for use in uses]):  # noqa: C419
+        scheduler.submit(_InPlace(queue, uses, routine, plan))
+        return
+    views = [use.view().alias() for use in uses]
+    run = functools.partial(_run_on_copies, QueueState(queue.stream), views, routine, plan)
+    scheduler.submit(HostCall(queue, uses, run, routine.label))
+
+
+def wait_for_libraries(deadline: Deadline) -> None:
+    """At exit, since a library frees its memory even while a thread is inside it."""
+    while _inside and deadline.remaining():
+        time.sleep(0.002)
+
+
+def _enter(device: DeviceState, function: Callable[..., object], arguments: Sequence[Any]) -> None:
+    _inside.append(None)
+    try:
+        if device.stopped:
+            raise DeviceLostError("the process is exiting")
+        with np.errstate(all="ignore"):
+            device.call(function, *arguments)
+    finally:
+        _inside.pop()
+
+
+def _in_place(use: Use) -> NDArray[Any]:
+    interface = array_interface(use.layout, use.address, not use.writes)
+    return as_numpy(interface).view(use.layout.dtype)
+
+
+def _run_on_copies(queue: QueueState, views: list[View], routine: Routine, plan: HostPlan) -> None:
+    def fetch(view: View, mode: Mode) -> NDArray[Any]:
+        layout = view.layout
+        if mode is OVERWRITE:
+            hull = np.empty(layout.nbytes, np.uint8)
+        else:
+            hull = transfer.download(queue, view.as_bytes(), FOREVER)
+        return np.ndarray(layout.shape, layout.dtype, hull, -layout.low, layout.strides)
+
+    arrays = list(map(fetch, views, routine.modes))
+    _enter(queue.device, plan.run, arrays)
+    for view, mode, array in zip(views, routine.modes, arrays, strict=False):
+        if mode:
+            transfer.upload(queue, view.as_bytes(), array.ravel("K").view(np.uint8))
+    scheduler.wait_for_queue(queue, FOREVER)
+
+
+class _InPlace(HostCall):
+    def __init__(
+        self, queue: QueueState, uses: Sequence[Use], routine: Routine, plan: HostPlan
+    ) -> None:
+        arrays = list(map(_in_place, uses))
+        # The routine keeps its library open.
+        run = functools.partial(lambda _: _enter(queue.device, plan.run, arrays), routine)
+        super().__init__(queue, uses, run, routine.label)
+        self._brief = run if plan.seconds <= _BRIEF_SECONDS else None
+
+    def try_now(self) -> bool:
+        queue = self.queue
+        if self._brief is None or not (queue.stream.poll(queue.serial) and self.is_clear()):
+            return False
+        with tracer.labelled_on_host(self.label, queue):
+            self._brief()
+        self.finish()
+        return True
+
+    def finish(self) -> None:
+        super().finish()
+        self._brief = None
+
+
+class _BlockingLaunch(Operation):
+    """Holds its queue back until another thread has put all of its work on the stream."""
+
+    def __init__(
+        self, queue: QueueState, uses: Sequence[Use], routine: Routine, plan: StreamPlan
+    ) -> None:
+        super().__init__(queue, uses)
+        self._work = [(routine, plan)]
+
+    def try_now(self) -> bool:
+        return False
+
+    def issue(self) -> bool:
+        if not self._work:
+            return True
+        self.run_aside(functools.partial(self._launch, *self._work.pop()))
+        return False
+
+    def finish(self) -> None:
+        super().finish()
+        self._work = []
+
+    def _launch(self, routine: Routine, plan: StreamPlan) -> None:
+        queue = self.queue
+        try:
+            with tracer.on_device(queue, routine.label):
+                _enter(queue.device, plan.launch, [use.address for use in self.uses])
+        finally:
+            with LOCK:
+                serial = queue.advance()
+                for use in self.uses:
+                    use.record(queue, serial)
