@@ -35,6 +35,12 @@ def cpu():
     yield from _on_a_new_queue(hal.device("cpu"))
 
 
+@pytest.fixture(params=["all", "none"])
+def either(request):
+    """The CPU with NumPy's routines, and then with the kernels that other devices fall back on."""
+    yield from _on_a_new_queue(hal.device(f"cpu?libraries={request.param}"))
+
+
 @pytest.fixture
 def rng(request):
     """Each test has numbers of its own, which are the same on every run."""

@@ -20,10 +20,13 @@ def test_a_sort_is_stable(device, rng):
         assert_same(xp.argsort(hal.array(a)), np.argsort(a, stable=True))
 
 
-def test_a_sort_keeps_every_bit(cpu, rng):
+def test_a_sort_keeps_every_bit(either, rng):
     for length in lengths(rng):
         a = awkward(rng, length)
         assert_same_bits(xp.sort(hal.array(a)), a[np.argsort(a, stable=True)])
+        assert_same_bits(
+            xp.sort(hal.array(a), descending=True), np.sort(a[::-1], stable=True)[::-1]
+        )
 
 
 def test_a_descending_sort_is_stable_too(device, rng):
@@ -39,7 +42,7 @@ def test_sorts_along_an_axis(cpu, rng):
         assert_same(xp.argsort(strided(rng, a), axis=axis), np.argsort(a, axis, stable=True))
 
 
-def test_integers_of_both_signs(cpu, rng):
+def test_integers_of_both_signs(either, rng):
     for length in (50, 5000):
         a = rng.integers(-(2**63), 2**63, length)
         a[:2] = 2**63 - 1, -(2**63)

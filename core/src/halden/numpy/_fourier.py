@@ -10,7 +10,7 @@ from halden.numpy import _axes, _dtypes, _fourier_passes, _map
 from halden.numpy._axes import Shape
 from halden.numpy._manipulation import moveaxis
 from halden.numpy._operands import this_thread
-from halden.numpy._shortcuts import Step
+from halden.numpy._shortcuts import Routine, Step
 
 
 def along(axis: int, part: Any) -> tuple[Any, ...]:
@@ -40,8 +40,6 @@ def _by_library(name: str, out: hal.Array, x: hal.Array, axis: int, **more: bool
         where: dict[str, Any] = {"axes": (axis,)} if name == "fft" else {"axis": axis}
         return hal.queue().routine(name, out, x, **where, **more)
 
-    if not hal.device().libraries(name):
-        return False
     if attempt(out, x, axis):
         return True
     target = moveaxis(out, axis, -1)
@@ -52,31 +50,43 @@ def _by_library(name: str, out: hal.Array, x: hal.Array, axis: int, **more: bool
     return taken
 
 
-def _transform(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
-    x = operands[0]
-    out = hal.empty(x.shape, x.dtype)
-    if not (axes and x.size):
-        hal.queue().copy(out, x)
-        return _rescale(out, scale)
-    if hal.queue().routine("fft", out, x, axes=axes, inverse=inverse):
-        return _rescale(out, scale)
-    if len(axes) > 1:
-        del out
-        rest = _transform(axes[1:], inverse, 1, operands)
-        return _transform(axes[:1], inverse, scale, (rest,))
-    if _by_library("fft", out, x, axes[0], inverse=inverse):
-        return _rescale(out, scale)
-    _fourier_passes.transform(out, x, axes[0], inverse, scale)
-    return out
+def _whole(x: hal.Array, axes: Shape, inverse: bool, otherwise: Any = None) -> Routine:
+    return Routine("fft", x.shape, x.dtype, None, otherwise, {"axes": axes, "inverse": inverse})
+
+
+def _by_axes(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
+    """The last axis first. A library may still take the others together."""
+    x, factor = operands[0], scale if len(axes) == 1 else 1
+    out = hal.empty(x.shape, x.dtype) if hal.device().libraries("fft") else None
+    if out is not None and _by_library("fft", out, x, axes[-1], inverse=inverse):
+        _rescale(out, factor)
+    else:
+        out = _fourier_passes.planned(x, axes[-1], inverse, factor)((x,))
+    if len(axes) == 1:
+        return out
+    rest = _whole(out, axes[:-1], inverse).attempt((out,)) if len(axes) > 2 else None
+    return _by_axes(axes[:-1], inverse, scale, (out,)) if rest is None else _rescale(rest, scale)
+
+
+def _scaled_call(call: Routine, scale: float, operands: tuple[Any, ...]) -> hal.Array:
+    return _rescale(call.run(operands), scale)
 
 
 def transform(x: hal.Array, axes: Shape, inverse: bool, scale: float) -> hal.Array:
     """Of complex numbers, along distinct axes."""
     long = tuple(sorted(axis for axis in axes if x.shape[axis] > 1))
-    again = functools.partial(_transform, long, inverse, scale)
-    out = again((x,))
+    if not (long and x.size):
+        return _rescale(hal.array(x), scale)
+    again: Any = functools.partial(_by_axes, long, inverse, scale)
+    call = None
+    if hal.device().libraries("fft"):
+        call = _whole(x, long, inverse, functools.partial(_by_axes, long, inverse, 1))
+        again = functools.partial(_scaled_call, call, scale)
+    elif len(long) == 1:
+        again = _fourier_passes.planned(x, long[0], inverse, scale)
+    out: hal.Array = again((x,))
     if this_thread.steps is not None:
-        this_thread.steps.append(Step(out, (x,), again, None))
+        this_thread.steps.append(Step(out, (x,), again, call if scale == 1 else None))
     return out
 
 
@@ -84,7 +94,8 @@ def from_real(x: hal.Array, axis: int, scale: float) -> hal.Array:
     """The forward transform of real numbers, without the frequencies that mirror others."""
     half, dtype = x.shape[axis] // 2 + 1, np.result_type(x.dtype, np.complex64)
     out = hal.empty(with_length(x.shape, axis, half), dtype)
-    if x.size and x.shape[axis] > 1 and _by_library("rfft", out, x, axis):
+    wanted = x.size and x.shape[axis] > 1 and hal.device().libraries("rfft")
+    if wanted and _by_library("rfft", out, x, axis):
         return _rescale(out, scale)
     whole = transform(_map.converted(x, dtype), (axis,), False, scale)
     hal.queue().copy(out, whole[along(axis, slice(half))])

@@ -1,8 +1,11 @@
 """The kernels of one pass of Stockham's algorithm, which needs no reordering at the end.
 
-A pass transforms each line `x[i, j, line, :]` into `out[i, j, line, :]`. Unless it is the first,
-it turns element `r` by `r * b` steps of its `Twiddle` before that, where `b` depends on the line.
+A pass transforms lines of `x` into lines of `out`, which both have one axis. Element `r` of the
+line `i, j, line` is at the sum of each of those four times its step. Unless the pass is the first,
+it turns that element by `r * (line // inner)` of `n` steps before that. `quarter` is π / (2 n).
 Within a group, a long line is transformed by the same algorithm again, in shared memory.
+
+The arguments are plain numbers, since views and records would double the host's time for a launch.
 """
 
 import functools
@@ -19,23 +22,18 @@ from halden.numpy._butterflies import butterfly, root, times, turned
 _BANKS = 32
 
 
-class Twiddle(NamedTuple):
-    """`b` is `start`, plus each index of the line times its step. A whole turn has `n` steps."""
+def _start(index: Any, steps: Any) -> Any:
+    return np.int64(index[0] * steps[0] + index[1] * steps[1] + index[2] * steps[2])
 
-    start: int
-    steps: tuple[int, ...]
-    n: int
-    #: π / (2 n), as a float of the transform's precision.
-    quarter: Any
 
-    def of(self, index: Any) -> Any:
-        steps = sum(i * step for i, step in zip(index, self.steps, strict=True))
-        return np.int64(self.start + steps)
+def _unsigned(index: Any) -> Any:
+    """An index that could be negative would have to be tested for that."""
+    return np.int64(index).astype(np.uint64)
 
 
 def _load(x: Any, index: Any, sign: Any) -> Any:
     """A complex64 is moved as a uint64, in one access. The inverse transform conjugates."""
-    value = x[index]
+    value = x[_unsigned(index)]
     if x.dtype.kind == "c":
         return value.real, value.imag * sign
     low, high = value.astype(np.uint32), (value >> 32).astype(np.uint32)
@@ -43,41 +41,60 @@ def _load(x: Any, index: Any, sign: Any) -> Any:
 
 
 def _store(out: Any, index: Any, value: Any, scale: Any, sign: Any) -> None:
-    real, imag = value[0] * scale, value[1] * (scale * sign)
+    index, real, imag = _unsigned(index), value[0] * scale, value[1] * (scale * sign)
     if out.dtype.kind == "c":
         out[index] = complex(real, imag)
     else:
         out[index] = np.uint64(real.view(np.uint32)) | np.uint64(imag.view(np.uint32)) << 32
 
 
-@hal.kernel(checked=False)
-def fourier_sums(out: Any, x: Any, twiddle: Twiddle, scale: Any, sign: Any) -> None:
+def _kernel(body: Any) -> hal.Kernel:
+    """`extent` is the one that the launch does not show: the lines' number, or their length."""
+
+    def fourier(
+        out: Any, x: Any, first: int, extent: int,
+        to_i: int, to_j: int, to_line: int, to_r: int,
+        from_i: int, from_j: int, from_line: int, from_r: int,
+        inner: int, n: int, quarter: Any, scale: Any, sign: Any,
+    ) -> None:  # fmt: skip
+        def load(index: Any, r: Any) -> Any:
+            return _load(x, first + _start(index, (from_i, from_j, from_line)) + r * from_r, sign)
+
+        def store(index: Any, r: Any, value: Any) -> None:
+            _store(out, _start(index, (to_i, to_j, to_line)) + r * to_r, value, scale, sign)
+
+        body(load, store, extent, max(inner, 1), n, quarter)
+
+    return hal.kernel(fourier, checked=False)
+
+
+@_kernel
+def sums_kernel(load: Any, store: Any, length: int, inner: int, n: int, quarter: Any) -> None:
     """For a line of any length, which is not compiled in. Each item sums one frequency."""
     i, j, k, line = hal.global_id()
-    b = twiddle.of((i, j, line))
-    step = b + k * (twiddle.n // max(x.shape[3], 1))
-    total, power = (scale.dtype.type(0), scale.dtype.type(0)), np.int64(0)
-    for r in range(x.shape[3]):
-        term = times(_load(x, (i, j, line, r), sign), root(power, twiddle.n, twiddle.quarter))
+    step, zero = line // inner + k * (n // max(length, 1)), 0 * quarter
+    total, power = (zero, zero), np.int64(0)
+    for r in range(length):
+        term = times(load((i, j, line), r), root(power, n, quarter))
         total, power = (total[0] + term[0], total[1] + term[1]), power + step
-        power = power - twiddle.n if power >= twiddle.n else power
-    _store(out, (i, j, line, k), total, scale, sign)
+        power = power - n if power >= n else power
+    store((i, j, line), k, total)
 
 
 @functools.cache
-def item_kernel(radix: int) -> hal.Kernel:
+def item_kernel(radix: int, turns: bool) -> hal.Kernel:
     """Each item transforms a line of up to 16 elements."""
     transform, places = butterfly(radix), tuple(range(radix))
 
-    def fourier(out: Any, x: Any, twiddle: Twiddle | None, scale: Any, sign: Any) -> None:
+    def body(load: Any, store: Any, lines: int, inner: int, n: int, quarter: Any) -> None:
         index = hal.global_id()
-        values = tuple(_load(x, (*index, r), sign) for r in places)
-        if twiddle is not None:
-            values = turned(values, twiddle.of(index), twiddle.n, twiddle.quarter)
+        values = tuple(load(index, r) for r in places)
+        if turns:
+            values = turned(values, np.int64(index[2] // inner), n, quarter)
         for r, value in enumerate(transform(values)):
-            _store(out, (*index, r), value, scale, sign)
+            store(index, r, value)
 
-    return hal.kernel(fourier, checked=False)
+    return _kernel(body)
 
 
 class Tile(NamedTuple):
@@ -113,7 +130,7 @@ class _Stage(NamedTuple):
 
 
 @functools.cache
-def group_kernel(tile: Tile) -> hal.Kernel:
+def group_kernel(tile: Tile, turns: bool) -> hal.Kernel:
     """For two stages or more."""
     lines, width, pitch, gap = tile.lines, tile.items_per_line, tile.pitch, tile.radices[0]
     reads_across, writes_across, length = tile.reads_across, tile.writes_across, gap * width
@@ -156,18 +173,17 @@ def group_kernel(tile: Tile) -> hal.Kernel:
         n, k = stage.done * stage.radix, (j % stage.done).astype(np.int32)
         return stage.transform(turned(values, k, n, real(math.pi / (2 * n))))
 
-    def fourier(out: Any, x: Any, twiddle: Twiddle | None, scale: Any, sign: Any) -> None:
+    def body(load: Any, store: Any, count: int, inner: int, n: int, quarter: Any) -> None:
         i, j, group = hal.group_id()
-        real, end = scale.dtype.type, x.shape[2] - 1
+        real = quarter.dtype.type
         parts = hal.shared(lines * pitch, real), hal.shared(lines * pitch, real)
         line, me = place(reads_across)
-        index = i, j, np.int64(min(group * lines + int(line), end)).astype(np.uint64)
-        values = tuple(_load(x, (*index, me + r * width), sign) for r in first.places)
-        if twiddle is not None:
-            b = twiddle.of((i, j, index[2].astype(np.int64)))
-            own = root(b * me, twiddle.n, twiddle.quarter)
-            values = turned(values, b * width, twiddle.n, twiddle.quarter)
-            values = tuple(times(value, own) for value in values)
+        source = min(group * lines + int(line), count - 1)
+        values = tuple(load((i, j, source), int(me) + r * width) for r in first.places)
+        if turns:
+            b = np.int64(source // inner)
+            own = root(b * int(me), n, quarter)
+            values = tuple(times(value, own) for value in turned(values, b * width, n, quarter))
         write(parts, line, me, first, first.transform(values))
         hal.barrier()
         for stage in stages:
@@ -179,12 +195,10 @@ def group_kernel(tile: Tile) -> hal.Kernel:
             hal.barrier()
         line, me = place(writes_across)
         target = group * lines + int(line)
-        if target <= end:
+        if target < count:
             for start in last.rounds:
                 if start + width <= last.count or me + start < last.count:
                     for r, value in enumerate(compute(parts, line, me + start, last, real)):
-                        _store(
-                            out, (i, j, target, me + (start + r * last.count)), value, scale, sign
-                        )
+                        store((i, j, target), int(me) + (start + r * last.count), value)
 
-    return hal.kernel(fourier, checked=False)
+    return _kernel(body)

@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import halden as hal
 from halden.numpy import _axes, _dtypes, _map
-from halden.numpy._axes import Axis, Ramp, Shape, viewed
+from halden.numpy._axes import Axis, Ramp, Shape
 from halden.numpy._butterflies import root, times
 from halden.numpy._dtypes import DType
-from halden.numpy._fourier_kernels import Tile, Twiddle, fourier_sums, group_kernel, item_kernel
+from halden.numpy._fourier_kernels import Tile, group_kernel, item_kernel, sums_kernel
 
 #: The longest butterfly, and the longest line whose frequencies are plain sums.
 _MAX_RADIX, _MAX_SUM = 16, 64
@@ -77,94 +77,100 @@ def _lengths(n: int, size: int, itemsize: int, across: bool) -> tuple[int, ...]:
     return *_factors(primes, _MAX_RADIX), *large
 
 
-class _Launch(NamedTuple):
-    kernel: hal.Kernel
-    #: Of the output and the input.
-    windows: list[Any]
-    twiddle: Twiddle | None
-    sizes: dict[str, Shape]
+class _Pass(NamedTuple):
+    #: With the launch's shape.
+    kernel: Callable[..., None]
+    #: The arguments after `x`, up to `quarter`.
+    numbers: tuple[Any, ...]
 
 
-def _launches(
-    others: list[Axis], along: Axis, length: int, done: int, real: DType, small: bool
-) -> Iterator[_Launch]:
-    """Of a pass that follows others whose lengths multiply to `done`.
-
-    The steps of the axes are those of the output and the input.
-    """
-    (to, source), n = along.steps, along.extent
-    axes = [Axis(axis.extent, (*axis.steps, 0)) for axis in others]
-    axes.append(Axis(n // (done * length), (done * length * to, done * source, 0)))
-    axes.append(Axis(done, (to, source, 1)))
-    steps = done * to, n // length * source
-    for rest, offsets in _axes.pieces(_axes.merged(_axes.in_memory_order(axes, 1)), 4, 3):
-        # Neighbouring items take neighbouring lines of the last axis, so that must not be short.
-        rest.sort(key=lambda axis: min(axis.extent, 8))
-        rest = [Axis(1, (0, 0, 0))] * (3 - len(rest)) + rest
-        extents, lines = tuple(axis.extent for axis in rest), rest[-1]
-        windows = [
-            ((*extents, length), (*(axis.steps[at] for axis in rest), steps[at]), offsets[at])
-            for at in (0, 1)
-        ]
-        quarter = real.type(math.pi / (2 * done * length))
-        twiddle = Twiddle(offsets[2], tuple(axis.steps[2] for axis in rest), done * length, quarter)
-        if small or _primes(length, _MAX_RADIX)[1] > 1:
-            over = *extents[:2], length, extents[2]
-            yield _Launch(fourier_sums, windows, twiddle, {"over": over})
-        elif length <= _MAX_RADIX:
-            turn = twiddle if done > 1 else None
-            yield _Launch(item_kernel(length), windows, turn, {"over": extents})
-        else:
-            across = [0 < abs(lines.steps[at]) < abs(steps[at]) for at in (1, 0)]
-            itemsize = 2 * real.itemsize
-            tile = _tile(length, lines.extent, itemsize, *across)
-            tile = tile or _tile(length, lines.extent, itemsize, False, False)
-            assert tile is not None
-            sizes = {
-                "groups": (*extents[:2], -(-lines.extent // tile.lines)),
-                "group_size": (1, 1, tile.lines * tile.items_per_line),
-            }
-            yield _Launch(group_kernel(tile), windows, twiddle if done > 1 else None, sizes)
+def _pass(
+    axes: list[Axis], along: Axis, first: int, inner: int, n: int, real: DType, small: bool
+) -> _Pass:
+    """The steps of the axes are those of the output and the input, in elements."""
+    axes = [Axis(1, (0, 0))] * (3 - len(axes)) + axes
+    extents, lines, length = tuple(axis.extent for axis in axes), axes[-1], along.extent
+    turns, extent = n > length, lines.extent
+    if small or _primes(length, _MAX_RADIX)[1] > 1:
+        kernel = functools.partial(sums_kernel, over=(*extents[:2], length, lines.extent))
+        extent, inner = length, inner if turns else lines.extent
+    elif length <= _MAX_RADIX:
+        kernel = functools.partial(item_kernel(length, turns), over=extents)
+    else:
+        across = [0 < abs(lines.steps[at]) < abs(along.steps[at]) for at in (1, 0)]
+        tile = _tile(length, lines.extent, 2 * real.itemsize, *across)
+        tile = tile or _tile(length, lines.extent, 2 * real.itemsize, False, False)
+        assert tile is not None
+        groups = *extents[:2], -(-lines.extent // tile.lines)
+        size = 1, 1, tile.lines * tile.items_per_line
+        kernel = functools.partial(group_kernel(tile, turns), groups=groups, group_size=size)
+    steps = [axis.steps[at] for at in (0, 1) for axis in (*axes, along)]
+    return _Pass(kernel, (first, extent, *steps, inner, n, real.type(math.pi / (2 * n))))
 
 
 @functools.lru_cache(maxsize=1024)
 def _passes(
     device: hal.Device, shape: Shape, strides: Shape, dtype: DType, axis: int
-) -> list[list[_Launch]] | None:
-    """None if the length has a large prime factor."""
-    n, size, real = shape[axis], math.prod(shape), _dtypes.part(dtype)
-    if _primes(n, _MAX_SUM)[1] > 1:
+) -> list[_Pass] | None:
+    """The strides are in elements. None if they need more axes than a kernel has."""
+    n, size, inner = shape[axis], math.prod(shape), math.prod(shape[axis + 1 :])
+    lengths = _lengths(n, size, dtype.itemsize, inner > 1 or abs(strides[axis]) > 1)
+    axes = list(map(Axis, shape, zip(_axes.dense_strides(shape, 1), strides, strict=True)))
+    source, starts = axes.pop(axis).steps[1], n // lengths[0]
+    axes.append(Axis(starts, (lengths[0] * inner, source)))
+    # Neighbouring items take neighbouring lines of the last axis, so that must not be short.
+    axes = sorted(_axes.merged(_axes.in_memory_order(axes, 1)), key=lambda a: min(a.extent, 8))
+    if len(axes) > 3:
         return None
-    dense, passes, done = _axes.dense_strides(shape, dtype.itemsize), [], 1
-    across = abs(strides[axis]) > dtype.itemsize or dense[axis] > dtype.itemsize
-    for length in _lengths(n, size, dtype.itemsize, across):
-        pairs = zip(dense, strides if done == 1 else dense, strict=True)
-        axes = list(map(Axis, shape, pairs))
-        others = axes[:axis] + axes[axis + 1 :]
-        passes.append(list(_launches(others, axes[axis], length, done, real, size <= _SMALL)))
-        done *= length
+    first = sum(max(-step, 0) * (extent - 1) for extent, step in zip(shape, strides, strict=True))
+    rest, done = (_dtypes.part(dtype), size <= _SMALL), lengths[0]
+    passes = [_pass(axes, Axis(done, (inner, starts * source)), first, 1, done, *rest)]
+    for length in lengths[1:]:
+        lines = done * inner
+        axes = [
+            Axis(size // (n * inner), (n * inner, n * inner)),
+            Axis(n // (done * length), (lines * length, lines)),
+            Axis(lines, (1, 1)),
+        ]
+        along, done = Axis(length, (lines, n // length * inner)), done * length
+        passes.append(_pass(axes, along, 0, inner, done, *rest))
     return passes
 
 
-def transform(out: hal.Array, x: hal.Array, axis: int, inverse: bool, scale: float) -> None:
-    """Of complex numbers along an axis that is longer than 1. `out` is in C order."""
-    passes = _passes(hal.device(), x.shape, x.strides, x.dtype, axis)
+def _run(passes: list[_Pass], sign: Any, scales: Any, operands: tuple[Any, ...]) -> hal.Array:
+    """For an array whose strides the passes were planned for."""
+    x = operands[0]
+    shape, dtype = x.shape, x.dtype
+    word = _WORD if dtype.itemsize == _WORD.itemsize else dtype
+    try:
+        source = x.buffer.view(word)
+    except ValueError:  # It is aligned only as its parts are.
+        source = hal.array(x.buffer).view(word)
+    for number, (kernel, numbers) in enumerate(passes):
+        out = hal.empty(x.size, word)
+        kernel(out, source, *numbers, scales[number], sign)
+        source = out
+    result: hal.Array = source.buffer.view(dtype, shape)
+    return result
+
+
+def planned(
+    x: hal.Array, axis: int, inverse: bool, scale: float
+) -> Callable[[tuple[Any, ...]], hal.Array]:
+    """The transform, of a tuple of one array like `x`, along an axis that is longer than 1."""
+    if _primes(x.shape[axis], _MAX_SUM)[1] > 1:
+        return functools.partial(_bluestein, axis, inverse, scale)
+    strides, rests = zip(*(divmod(stride, x.itemsize) for stride in x.strides), strict=True)
+    passes = None if any(rests) else _passes(hal.device(), x.shape, strides, x.dtype, axis)
     if passes is None:
-        return _bluestein(out, x, axis, inverse, scale)
+        return lambda operands: _transformed(hal.array(operands[0]), axis, inverse, scale)
     real = _dtypes.part(x.dtype).type
-    if x.itemsize == _WORD.itemsize:
-        try:
-            out, x = out.view(_WORD), x.view(_WORD)
-        except ValueError:  # It is aligned only as its parts are.
-            return transform(out, hal.array(x), axis, inverse, scale)
-    spare = hal.empty(out.shape, out.dtype) if len(passes) > 1 else out
-    sign = real(-1 if inverse else 1)
-    for left, launches in zip(range(len(passes) - 1, -1, -1), passes, strict=True):
-        to, factor = spare if left % 2 else out, real(1 if left else scale)
-        for kernel, windows, twiddle, sizes in launches:
-            kernel(*viewed((to, x), windows), twiddle, factor, sign, **sizes)
-        x = to
-    return None
+    scales = [real(1)] * (len(passes) - 1) + [real(scale)]
+    return functools.partial(_run, passes, real(-1 if inverse else 1), scales)
+
+
+def _transformed(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Array:
+    return planned(x, axis, inverse, scale)((x,))
 
 
 def _chirped(value: Any, k: int, n: int, quarter: Any, sign: Any, scale: Any) -> Any:
@@ -178,8 +184,9 @@ def _product(a: Any, b: Any) -> Any:
     return a * b
 
 
-def _bluestein(out: hal.Array, x: hal.Array, axis: int, inverse: bool, scale: float) -> None:
+def _bluestein(axis: int, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
     """A transform is a convolution with a chirp, which may be padded to a power of two."""
+    x = operands[0]
     n, real = x.shape[axis], _dtypes.part(x.dtype).type
     padded, after = 1 << (2 * n - 2).bit_length(), (1,) * (x.ndim - axis - 1)
     start, sign = (*[slice(None)] * axis, slice(n)), -1 if inverse else 1
@@ -194,9 +201,8 @@ def _bluestein(out: hal.Array, x: hal.Array, axis: int, inverse: bool, scale: fl
     window = hal.zeros((padded, *after), x.dtype)
     chirp(window[:n], x.dtype.type(1), -sign)
     hal.queue().copy(window[padded - n + 1 :], window[n - 1 : 0 : -1])
-    spectrum, response = hal.empty(signal.shape, x.dtype), hal.empty(window.shape, x.dtype)
-    transform(spectrum, signal, axis, False, 1)
-    transform(response, window, 0, False, 1 / padded)
-    _map.launch(_product, [spectrum], [spectrum, response])
-    transform(signal, spectrum, axis, True, 1)
+    signal = _transformed(signal, axis, False, 1)
+    _map.launch(_product, [signal], [signal, _transformed(window, 0, False, 1 / padded)])
+    signal, out = _transformed(signal, axis, True, 1), hal.empty(x.shape, x.dtype)
     chirp(out, signal[start], sign, scale)
+    return out

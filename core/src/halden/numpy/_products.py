@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -19,7 +19,7 @@ from halden.numpy import (
     _shortcuts,
     _statistics,
 )
-from halden.numpy._axes import Axis, Shape, Window, pattern, shape_text, unravel, viewed
+from halden.numpy._axes import Axis, Shape, pattern, shape_text, unravel, viewed
 from halden.numpy._dtypes import DType, accumulator, convert, kind_of
 from halden.numpy._manipulation import as_shape, broadcast_to, moveaxis, permute_dims, reshape
 from halden.numpy._operands import as_array, placed, this_thread
@@ -110,7 +110,8 @@ def _in_rows(x: hal.Array) -> hal.Array:
     return x if x.strides[-1] == x.itemsize else hal.array(x)
 
 
-def _by_kernels(a: hal.Array, b: hal.Array) -> hal.Array:
+def _by_kernels(operands: tuple[Any, ...]) -> hal.Array:
+    a, b = operands
     if b.ndim == 1:
         return _sum_of_products(a, b, -1)
     if a.ndim == 1:
@@ -125,26 +126,12 @@ def _batch(a: hal.Array, b: hal.Array) -> Shape:
     return _axes.common_shape([(x.shape[:-2], (), True) for x in (a, b)])
 
 
-class _Call(NamedTuple):
-    """Of a library: the shape of the result, and the views of it and the operands that it gets."""
+def _windows(a: hal.Array, b: hal.Array) -> list[Any]:
+    """Of the result and the operands, as matrices with as few leading axes as there can be.
 
-    shape: Shape
-    windows: list[Window] | None
-
-    def attempt(self, a: hal.Array, b: hal.Array) -> hal.Array | None:
-        out = hal.empty(self.shape, a.dtype)
-        arrays = (out, a, b) if self.windows is None else viewed((out, a, b), self.windows)
-        return out if hal.queue().routine("matmul", *arrays) else None
-
-    def again(self, operands: tuple[Any, ...]) -> hal.Array:
-        """A library may decline these for their addresses."""
-        out = self.attempt(*operands)
-        return _by_kernels(*operands) if out is None else out
-
-
-def _call_for(a: hal.Array, b: hal.Array) -> _Call:
-    """With as few leading axes as there can be. Matrices that share `b` become one tall matrix."""
-    batch, shape = _batch(a, b), a.shape[-2:-1] + b.shape[-1:] * (b.ndim > 1)
+    Matrices that share `b` become one tall matrix.
+    """
+    batch = _batch(a, b)
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     (m, k), n = left.shape[-2:], right.shape[-1]
     strides = _axes.dense_strides((*batch, m, n), a.itemsize), left.strides, right.strides
@@ -160,11 +147,16 @@ def _call_for(a: hal.Array, b: hal.Array) -> _Call:
         ((rows.extent, k), (rows.steps[1], left.strides[-1])),
         ((k, n), right.strides[-2:]),
     )
-    windows: list[Window] = [
+    return [
         ((*extents, *sides), (*(axis.steps[at] for axis in axes), *steps), 0)
         for at, (sides, steps) in enumerate(own)
     ]
-    return _Call(batch + shape, None if a.ndim == b.ndim == 2 else windows)
+
+
+def _routine(a: hal.Array, b: hal.Array) -> _shortcuts.Routine:
+    shape = _batch(a, b) + a.shape[-2:-1] + b.shape[-1:] * (b.ndim > 1)
+    windows = None if a.ndim == b.ndim == 2 else _windows(a, b)
+    return _shortcuts.Routine("matmul", shape, a.dtype, windows, _by_kernels, {})
 
 
 def _suits_blas(x: hal.Array) -> bool:
@@ -177,20 +169,20 @@ def _by_library(given_a: hal.Array, given_b: hal.Array) -> hal.Array | None:
     """Tries the operands as they are, and then copies of those that BLAS cannot take."""
     dtype = _dtypes.promoted(given_a, given_b)
     a, b = _map.converted(given_a, dtype), _map.converted(given_b, dtype)
-    call = _call_for(a, b)
-    out = call.attempt(a, b)
+    call = _routine(a, b)
+    out = call.attempt((a, b))
     if out is not None and this_thread.steps is not None:
-        this_thread.steps.append(_shortcuts.Step(out, (a, b), call.again, None))
+        this_thread.steps.append(_shortcuts.Step(out, (a, b), call.run, call))
     if out is not None or kind_of(dtype) not in "fc":
         return out
     copies = [x if _suits_blas(x) else hal.array(x) for x in (a, b)]
-    if (windows := _call_for(*copies).windows) and windows[0] and len(windows[0][0]) > 3:
+    if len(_windows(*copies)[0][0]) > 3:
         batch = _batch(a, b)
         copies = [
             _map.contiguous(broadcast_to(x, batch + x.shape[-2:])) if x.ndim > 2 else x
             for x in copies
         ]
-    return None if copies[0] is a and copies[1] is b else _call_for(*copies).attempt(*copies)
+    return None if copies[0] is a and copies[1] is b else _routine(*copies).attempt(tuple(copies))
 
 
 def matmul(x1: Any, x2: Any, /) -> hal.Array:
@@ -216,7 +208,7 @@ def _matmul(settings: None, x1: Any, x2: Any) -> hal.Array:
     # The product of two vectors is a sum, which the reduction engine does as well as any library.
     wanted = a.size and b.size and a.ndim + b.ndim > 2 and hal.device().libraries("matmul")
     out = _by_library(a, b) if wanted else None
-    return _by_kernels(a, b) if out is None else out
+    return _by_kernels((a, b)) if out is None else out
 
 
 @placed

@@ -58,6 +58,39 @@ class Launch:
         return out
 
 
+class Routine:
+    """The only call of a step: a library's routine, on a new array and then the operands.
+
+    `otherwise` does the step if the libraries decline, as they may for other addresses.
+    """
+
+    __slots__ = ("_dtype", "_name", "_options", "_otherwise", "_shape", "_windows")
+
+    def __init__(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: DType,
+        windows: list[Window] | None,
+        otherwise: Any,
+        options: dict[str, Any],
+    ) -> None:
+        self._name, self._shape, self._dtype, self._windows = name, shape, dtype, windows
+        self._otherwise, self._options = otherwise, options
+
+    def attempt(self, operands: tuple[Any, ...]) -> hal.Array | None:
+        out = hal.empty(self._shape, self._dtype)
+        arrays = (out,) + operands  # noqa: RUF005
+        if self._windows is not None:
+            arrays = viewed(arrays, self._windows)
+        return out if hal.queue().routine(self._name, *arrays, **self._options) else None
+
+    def run(self, operands: tuple[Any, ...]) -> hal.Array:
+        out = self.attempt(operands)
+        result: hal.Array = self._otherwise(operands) if out is None else out
+        return result
+
+
 class Step:
     """What an engine appends to `this_thread.steps`, if that is a list.
 
@@ -71,7 +104,7 @@ class Step:
         result: hal.Array,
         operands: tuple[Any, ...],
         again: Callable[[tuple[Any, ...]], hal.Array],
-        launch: Launch | None,
+        launch: Launch | Routine | None,
     ) -> None:
         self.result, self.operands, self.again, self.launch = result, operands, again, launch
 
@@ -83,7 +116,7 @@ class _Shortcut:
 
     def __init__(self, step: Step, classes: list[tuple[int, type]], more: tuple[Any, ...]) -> None:
         self.again, self.classes, self.more = step.again, classes, more
-        self.launch: Launch | None = step.launch
+        self.launch = step.launch
 
     def converted(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         values = list(operands)

@@ -23,75 +23,71 @@ PART_SECONDS = 2e-4
 
 
 @functools.cache
-def blas_libraries() -> list[Any]:
-    """threadpoolctl's controllers for the copies of BLAS that are loaded."""
+def controller() -> Any:
+    """threadpoolctl's, for the copies of BLAS that are loaded."""
     import threadpoolctl
 
-    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-class _Threads:
-    def __init__(self) -> None:
-        #: One routine at a time has the cores.
-        self._lock = guard_lock(threading.Lock())
-        self._inbox: SimpleQueue[tuple[Callable[[], object], SimpleQueue[Any]]] = SimpleQueue()
-        self._count = 0
-
-    def run(self, parts: Sequence[Callable[[], object]], blas_threads: int) -> None:
-        outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
-        with self._lock, _limited(blas_threads):
-            while self._count < len(parts) - 1:
-                threading.Thread(target=self._serve, name="halden-numpy", daemon=True).start()
-                self._count += 1
-            for part in parts[1:]:
-                self._inbox.put((part, outcomes))
-            errors = [_attempt(parts[0]), *(outcomes.get() for _ in parts[1:])]
-        for error in errors:
-            if error is not None:
-                raise error
-
-    def _serve(self) -> None:
-        while True:
-            part, outcomes = self._inbox.get()
-            outcomes.put(_attempt(part))
+#: The limits in force, which a child that is forked meanwhile must lift for itself.
+_limiters: list[Any] = []
 
 
-def _attempt(part: Callable[[], object]) -> BaseException | None:
+@contextlib.contextmanager
+def _limited(threads: int) -> Iterator[None]:
+    """Zero leaves BLAS alone. Some builds have one count for the process, some for each thread."""
+    libraries = controller().lib_controllers if threads else ()
+    if not any((library.num_threads or 0) > threads for library in libraries):
+        yield
+        return
+    with controller().limit(limits=threads) as limiter:
+        _limiters.append(limiter)
+        try:
+            yield
+        finally:
+            _limiters.remove(limiter)
+
+
+def _attempt(part: Callable[[], object], blas_threads: int) -> BaseException | None:
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _limited(blas_threads):
             part()
     except BaseException as error:
         return error
     return None
 
 
-#: The counts to put back, which a child that is forked meanwhile must do for itself.
-_lowered: list[tuple[Any, int]] = []
+class _Threads:
+    def __init__(self) -> None:
+        #: One routine at a time has the cores.
+        self._lock = guard_lock(threading.Lock())
+        self._parts: SimpleQueue[tuple[Callable[[], object], int]] = SimpleQueue()
+        self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+        self._count = 0
 
+    def run(self, parts: Sequence[Callable[[], object]], blas_threads: int) -> None:
+        with self._lock, _limited(blas_threads):
+            while self._count < len(parts) - 1:
+                threading.Thread(target=self._serve, name="halden-numpy", daemon=True).start()
+                self._count += 1
+            for part in parts[1:]:
+                self._parts.put((part, blas_threads))
+            errors = [_attempt(parts[0], 0), *(self._outcomes.get() for _ in parts[1:])]
+        for error in errors:
+            if error is not None:
+                raise error
 
-@contextlib.contextmanager
-def _limited(threads: int) -> Iterator[None]:
-    """Zero leaves BLAS alone. The count belongs to the whole process."""
-    try:
-        for library in blas_libraries() if threads else ():
-            if (before := library.get_num_threads() or 0) > threads:
-                _lowered.append((library, before))
-                library.set_num_threads(threads)
-        yield
-    finally:
-        _restore()
-
-
-def _restore() -> None:
-    while _lowered:
-        library, count = _lowered.pop()
-        library.set_num_threads(count)
+    def _serve(self) -> None:
+        while True:
+            self._outcomes.put(_attempt(*self._parts.get()))
 
 
 def _start_afresh() -> None:
     global _threads
     _threads = _Threads()
-    _restore()
+    while _limiters:
+        _limiters.pop().restore_original_limits()
 
 
 _threads = _Threads()

@@ -52,9 +52,9 @@ def _sort(out: _Array, x: _Array, descending: bool) -> None:
 class NumPyLibrary(HostLapack):
     @classmethod
     def describe(cls) -> str:
-        found = [f"NumPy {np.__version__} ({np.__path__[0]})"]
-        for library in blas_threads.blas_libraries():
-            found.append(f"{library.internal_api} {library.version} ({library.filepath})")
+        found = [f"{np.__version__} at {np.__path__[0]}"]
+        for library in blas_threads.controller().lib_controllers:
+            found.append(f"{library.internal_api} {library.version} at {library.filepath}")
         return ", ".join(found)
 
     def _parts(self, seconds: float) -> int:
@@ -96,9 +96,10 @@ class NumPyLibrary(HostLapack):
         def multiply(out: _Array, a: _Array, b: _Array) -> None:
             np.matmul(a, b, out=out)
 
-        if max(batch, default=1) >= cores:
-            axis = batch.index(max(batch)) if batch else 0
-            return self._spread(multiply, axis, max(batch, default=1), seconds, blas=True)
+        if seconds < blas_threads.PART_SECONDS:
+            return HostPlan(multiply, seconds)
+        if batch and max(batch) >= cores:
+            return self._spread(multiply, batch.index(max(batch)), max(batch), seconds, blas=True)
         # Each block packs its own operands, so blocks that are nearly square cost least.
         down = min(
             (n for n in range(1, cores + 1) if not cores % n),

@@ -36,7 +36,7 @@ class Nvmath(Binding):
             # The bindings ask the same finder. It prefers a copy that PyTorch or CuPy has loaded.
             path = pathfinder.load_nvidia_dynamic_lib(library).abs_path
             part = importlib.import_module(f"nvmath.bindings.{library}").get_property
-            self.description = f"{part(0)}.{part(1)}.{part(2)} ({path})"
+            self.description = f"{part(0)}.{part(1)}.{part(2)} at {path}"
         except (ImportError, OSError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise DriverUnavailableError(f"it could not be loaded ({reason}); {_CURE}") from error
@@ -72,9 +72,9 @@ class _OnCuda(BoundLibrary):
     def load(cls) -> Binding:
         return _binding(*cls.names)
 
-    def run_on(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def runner(self) -> Any:
         device: Any = self.device
-        return device.vendor.context.run(function, *arguments)
+        return device.vendor.context.run
 
 
 class CuBlas(_OnCuda, Blas):

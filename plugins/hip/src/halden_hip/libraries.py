@@ -44,7 +44,7 @@ class RocmBinding(Binding):
         self._library = rocm.find(stem, stem, versions, beside=runtime.load().library)
         self._module = rocm.bindings(stem, self._library)
         version = Path(self._library.path).name.partition(".so.")[2] or "unknown version"
-        self.description = f"{version} ({self._library.path})"
+        self.description = f"{version} at {self._library.path}"
 
     def function(self, name: str) -> Callable[..., Any]:
         function = getattr(self._module, self._prefix + name)
@@ -77,8 +77,8 @@ class _OnHip(BoundLibrary):
     def load(cls) -> Binding:
         return _binding(cls.stem)
 
-    def run_on(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return runtime.load().run_on(self.device.info.ordinal, function, *arguments)
+    def runner(self) -> Callable[..., Any]:
+        return functools.partial(runtime.load().run_on, self.device.info.ordinal)
 
 
 class HipBlas(_OnHip, Blas):

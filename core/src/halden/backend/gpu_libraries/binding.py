@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from halden.backend.gpu_libraries.workspace import item_bytes
 from halden.backend.interfaces import Device, Stream
-from halden.backend.libraries import Library, StreamPlan
+from halden.backend.libraries import Library, Operand, StreamPlan
 from halden.errors import HalError, OutOfMemoryError, UnsupportedError
 
 #: The libraries count in C's `int`.
@@ -53,11 +54,14 @@ class Binding(ABC):
 
 
 class BoundLibrary(Library, ABC):
-    """What `Blas`, `Fft` and `Solver` share. A plugin implements `load` and `run_on`."""
+    """What `Blas`, `Fft` and `Solver` share. A plugin implements `load` and `runner`.
+
+    The device is a `halden.backend.streams.StreamDevice`.
+    """
 
     def __init__(self, device: Device, stream: Stream) -> None:
         super().__init__(device, stream)
-        self.binding = self.load()
+        self.binding, self._run = self.load(), self.runner()
 
     @classmethod
     @abstractmethod
@@ -65,15 +69,15 @@ class BoundLibrary(Library, ABC):
         """Must give the same binding each time, or raise `DriverUnavailableError`."""
 
     @abstractmethod
-    def run_on(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Must call a function with `self.device` current, and give its result."""
+    def runner(self) -> Callable[..., Any]:
+        """Must give `run(function, *arguments)`, which makes a call with `self.device` current."""
 
     @classmethod
     def describe(cls) -> str:
         return cls.load().description
 
     def call(self, name: str, *arguments: Any) -> Any:
-        return self.run_on(self.binding.function(name), *arguments)
+        return self._run(self.binding.function(name), *arguments)
 
     def create_handle(self) -> Any:
         """A handle, or a plan of an FFT library, whose work goes to our stream."""
@@ -85,5 +89,11 @@ class BoundLibrary(Library, ABC):
             raise
         return handle
 
+    def write_pointers(self, table: int, stack: Operand, address: int) -> None:
+        """Batched functions take the address of each matrix, in a table on the device."""
+        device: Any = self.device
+        ramp = address, item_bytes(stack), stack.shape[0]
+        device.transfers.launch_ramp(table, *ramp, self.stream.handle)
+
     def plan(self, launch: Callable[..., object], workspace: int = 0, **more: Any) -> StreamPlan:
-        return StreamPlan(functools.partial(self.run_on, launch), workspace, **more)
+        return StreamPlan(functools.partial(self._run, launch), workspace, **more)

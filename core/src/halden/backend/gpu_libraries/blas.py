@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from halden.backend.gpu_libraries.binding import MAX_INT, PREFIXES, BoundLibrary
-from halden.backend.gpu_libraries.workspace import INT_BYTES, POINTER_BYTES, parts, write_pointers
+from halden.backend.gpu_libraries.workspace import INT_BYTES, POINTER_BYTES, parts
 from halden.backend.interfaces import Device, Stream
 from halden.backend.libraries import Operand, StreamPlan
 
@@ -17,6 +17,7 @@ _SCALARS = {letter: np.array([0, 1], letter) for letter in PREFIXES}
 _HALVES = {"float16": "R_16F", "bfloat16": "R_16BF"}
 #: What NVIDIA recommends for its largest GPUs.
 _MOST_WORKSPACE = 32 << 20
+_NO_WORKSPACE = 0, 0
 #: Up to these a product gains nothing from splitting its sums, and a workspace costs the host 3 µs.
 _SMALL_WORK, _SHORT_SUM = 1 << 24, 512
 #: A library gives each matrix of a batch a whole tile, which halden's own kernel does not.
@@ -65,7 +66,8 @@ class Blas(BoundLibrary):
             size = min(1 << ((a.size + b.size + out.size) * 4).bit_length(), _MOST_WORKSPACE)
 
         def launch(out: int, a: int, b: int, workspace: int = 0) -> None:
-            self._lend(workspace, size)
+            if workspace or self._workspace != _NO_WORKSPACE:
+                self._lend(workspace, size)
             gemm(b, a, out)
 
         return self.plan(launch, size)
@@ -137,7 +139,7 @@ class Blas(BoundLibrary):
         def launch(status: int, a: int, rhs: int, workspace: int) -> None:
             lefts, rights, pivots = (workspace + offset for offset in offsets)
             factorise(a, lefts, pivots, status)
-            write_pointers(self.stream, rights, b, rhs)
+            self.write_pointers(rights, b, rhs)
             info = refusal.ctypes.data  # This one is on the host, and repeats the returned status.
             substitute(self.handle, plain, n, columns, lefts, n, pivots, rights, n, info, count)
 
@@ -148,8 +150,8 @@ class Blas(BoundLibrary):
         function = self.binding.function(f"{PREFIXES[a.dtype.char]}getrfBatched")
 
         def factorise(address: int, table: int, pivots: int, status: int) -> None:
-            self._lend(0, 0)
-            write_pointers(self.stream, table, a, address)
+            self._lend(*_NO_WORKSPACE)
+            self.write_pointers(table, a, address)
             function(self.handle, n, table, n, pivots, status, count)
 
         return factorise

@@ -13,7 +13,6 @@ from halden.backend.gpu_libraries.workspace import (
     POINTER_BYTES,
     item_bytes,
     parts,
-    write_pointers,
 )
 from halden.backend.interfaces import Device, Stream
 from halden.backend.libraries import Operand, StreamPlan
@@ -107,7 +106,7 @@ class Solver(BoundLibrary):
             batched = self.binding.function(_name("potrfBatched", a))
 
             def launch(status: int, address: int, table: int) -> None:
-                write_pointers(self.stream, table, a, address)
+                self.write_pointers(table, a, address)
                 batched(self._serialised, self._lower, n, table, n, status, count)
 
             return self.plan(launch, count * POINTER_BYTES)

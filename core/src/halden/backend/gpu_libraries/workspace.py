@@ -1,8 +1,5 @@
 """The parts of a workspace."""
 
-import numpy as np
-
-from halden.backend.interfaces import MAX_UPDATE, Stream, Update
 from halden.backend.libraries import Operand
 
 POINTER_BYTES, INT_BYTES = 8, 4
@@ -20,11 +17,3 @@ def parts(*sizes: int) -> list[int]:
 def item_bytes(stack: Operand) -> int:
     """Of each matrix or vector of a dense stack."""
     return stack.size // stack.shape[0] * stack.dtype.itemsize
-
-
-def write_pointers(stream: Stream, table: int, stack: Operand, address: int) -> None:
-    """Batched functions take the address of each matrix, in a table on the device."""
-    steps = np.arange(stack.shape[0], dtype=np.uint64) * np.uint64(item_bytes(stack))
-    data = (steps + np.uint64(address)).tobytes()
-    for start in range(0, len(data), MAX_UPDATE):
-        stream.execute(Update(table + start, data[start : start + MAX_UPDATE]))

@@ -1,4 +1,4 @@
-"""Fills, updates and copies as kernels.
+"""Fills, updates, copies and tables of addresses, as kernels.
 
 The drivers' own calls have gaps: no 8-byte or unaligned fill, and a copy from pageable memory or
 between two host blocks makes the caller wait for the stream. A kernel has none of them, and in
@@ -38,6 +38,7 @@ struct alignas(16) Pair { Word low, high; };
 // If `indirect` is set, an address is that of a table word, which holds the real one.
 struct Fill { Word indirect, dst, nbytes, pattern; };
 struct Copy { Word indirect, dst, src, nbytes; };
+struct Ramp { Word dst, first, step, count; };
 template <int N> struct Update { Word indirect, dst, offset, nbytes, data[N / 8]; };
 
 static __device__ Word item() { return (Word)blockIdx.x * blockDim.x + threadIdx.x; }
@@ -94,6 +95,11 @@ extern "C" __global__ void halden_copy(const transfers::Copy p) {
     if ((dst - src) % sizeof(Pair) == 0) copy<Pair>(dst, src, p.nbytes);
     else if ((dst - src) % sizeof(unsigned) == 0) copy<unsigned>(dst, src, p.nbytes);
     else copy<Byte>(dst, src, p.nbytes);
+}
+
+extern "C" __global__ void halden_ramp(const transfers::Ramp p) {
+    using namespace transfers;
+    for (Word i = item(); i < p.count; i += items()) ((Word*)p.dst)[i] = p.first + i * p.step;
 }
 """ + "".join(
     f"""
@@ -161,6 +167,7 @@ class Transfers:
         module, header = vendor.load_module(_image(vendor)), _FOUR_WORDS.size
         self._fill = _Kernel(vendor, module, "halden_fill", header, _GROUP_ITEMS)
         self._copy = _Kernel(vendor, module, "halden_copy", header, _GROUP_ITEMS)
+        self._ramp = _Kernel(vendor, module, "halden_ramp", header, _GROUP_ITEMS)
         self._updates = {
             size: _Kernel(vendor, module, f"halden_update_{size}", header + size, size // 8)
             for size in (_SHORT_UPDATE, _LONG_UPDATE)
@@ -177,6 +184,10 @@ class Transfers:
 
     def launch_copy(self, dst: int, src: int, nbytes: int, stream: int) -> None:
         self._copy.launch(_FOUR_WORDS.pack(0, dst, src, nbytes), _groups(nbytes), stream)
+
+    def launch_ramp(self, dst: int, first: int, step: int, count: int, stream: int) -> None:
+        """Writes `count` evenly spaced 64-bit words."""
+        self._ramp.launch(_FOUR_WORDS.pack(dst, first, step, count), _groups(16 * count), stream)
 
     def update(self, dst: int, data: bytes, indirect: bool = False) -> list[KernelCall]:
         """Independent launches that carry `data` in their parameters."""

@@ -31,6 +31,7 @@ from halden.compiler.signature import Type
 from halden.compiler.translation import Assumption
 
 _FIXED_MODULES = ("halden", "math", "cmath", "numpy", "ml_dtypes", "builtins", "operator")
+_FIXED_PACKAGES = ("halden.compiler.", "halden.numpy.")
 _IMMUTABLE = (np.dtype, np.finfo, np.iinfo, str)
 #: Set in a type's flags if its attributes cannot be replaced.
 IMMUTABLE_TYPE = 1 << 8
@@ -97,8 +98,14 @@ def _own_names(record: Any) -> tuple[str, ...]:
     return tuple(name for name in names if hasattr(record, name))
 
 
+def _is_fixed(definition: object) -> bool:
+    """Whether a function or a class is halden's own, so that no launch need check on it."""
+    module = str(getattr(definition, "__module__", ""))
+    return is_prelude(definition) or module.startswith("halden.numpy.")
+
+
 def _may_change(cls: type) -> bool:
-    return not is_prelude(cls) and not cls.__flags__ & IMMUTABLE_TYPE
+    return not _is_fixed(cls) and not cls.__flags__ & IMMUTABLE_TYPE
 
 
 class Captures:
@@ -125,7 +132,7 @@ class Captures:
 
     def read(self, holder: Any, name: str) -> Any:
         value = getattr(holder, name)
-        if not is_prelude(holder):
+        if not _is_fixed(holder):
             self._assume("attribute", holder, name, value)
         return value
 
@@ -155,12 +162,14 @@ class Captures:
     def variable(self, function: FunctionType, name: str) -> Value:
         """A variable of an enclosing function, a global or a built-in."""
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        watch = not _is_fixed(function)
         if name in cells:
             try:
-                return constant(self.read(cells[name], "cell_contents"), name)
+                return constant(
+                    (self.read if watch else getattr)(cells[name], "cell_contents"), name
+                )
             except ValueError:
                 raise Refusal(f"'{name}' has no value yet in the enclosing function") from None
-        watch = not is_prelude(function)
         if name in function.__globals__:
             value = function.__globals__[name]
             if watch:
@@ -182,7 +191,7 @@ class Captures:
             found = dict(zip(reversed(positional), reversed(defaults), strict=False))
         else:
             found = self.read(function, "__kwdefaults__") or {}
-            if name in found and not is_prelude(function):
+            if name in found and not _is_fixed(function):
                 self._assume("item", found, name, found[name])
         return constant(found[name], name) if name in found else None
 
@@ -196,9 +205,7 @@ class Captures:
             raise Refusal(f"{path} cannot be read: {error}") from None
         if isinstance(holder, _IMMUTABLE) or (
             isinstance(holder, ModuleType)
-            and (
-                holder.__name__ in _FIXED_MODULES or holder.__name__.startswith("halden.compiler.")
-            )
+            and (holder.__name__ in _FIXED_MODULES or holder.__name__.startswith(_FIXED_PACKAGES))
         ):
             return constant(value, path)
         if hasattr(type(holder), "__dlpack__") and not callable(value):

@@ -39,13 +39,18 @@ def call_routine(
     """False if no library takes the call."""
     view: View
     views: list[View] = []
-    parts: list[Any] = [name, repr(options) if options else None]
+    parts: list[Any] = [name, tuple(options.items()) if options else None]
     for array in arrays:
         view = view_of(array, "each operand of a routine")
         views.append(view)
         parts += view.layout, (view.storage.block.address + view.offset) % ALIGNMENT
     key = tuple(parts)
-    routine = plans.known.get(key) or plans.learn(key, name, parts[2::2], parts[3::2], options)
+    try:
+        routine = plans.known[key]
+    except (KeyError, TypeError):  # An option that has no hash is refused by name.
+        routine = None
+    if routine is None:
+        routine = plans.learn(key, name, parts[2::2], parts[3::2], options)
     if routine.plan is None:
         return False
     device, modes, names = queue.device, routine.modes, routine.names

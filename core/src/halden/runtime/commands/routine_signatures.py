@@ -52,6 +52,7 @@ SIGNATURES: dict[str, tuple[Formal, ...]] = {
 #: NumPy's letters for the dtypes of `a` or `x`, where those are not all four of LAPACK's.
 _DTYPES = {"matmul": "?bBhHiIlLqQeEfdFD", "sort": "?bBhHiIlLqQeEfd", "fft": "FD", "rfft": "fd"}
 _DTYPES["irfft"] = "FD"
+_OPTIONS = {"axes": tuple, "axis": int} | dict.fromkeys(("inverse", "descending", "vectors"), bool)
 _PARAMETERS = {name: inspect.signature(getattr(Library, name)) for name in ROUTINES}
 
 
@@ -68,6 +69,11 @@ def check(routine: str, layouts: Sequence[Layout], options: Mapping[str, Any]) -
         _PARAMETERS[routine].bind(None, *layouts, **options)
     except TypeError as error:
         raise TypeError(f"{routine}: {error}") from None
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            raise TypeError(f"{routine}: pass the array {name} by position")
+        if type(value) is not _OPTIONS[name]:
+            raise TypeError(f"{routine}: {name} must be of {_OPTIONS[name]}, not {value!r}")
     given = {formal.name: layout for formal, layout in zip(formals, layouts, strict=False)}
     main = given["a" if "a" in given else "x"]
     if main.dtype.char not in _DTYPES.get(routine, "fdFD"):
@@ -117,13 +123,13 @@ def _fits(
     """What letters cannot say."""
     if routine == "fft":
         axes = options["axes"]
-        chosen = [axis for axis in range(len(shapes[0])) if type(axes) is tuple and axis in axes]
+        chosen = [axis for axis in range(len(shapes[0])) if axis in axes]
         return bool(chosen) and list(map(repr, axes)) == list(map(repr, chosen))
     if routine in ("rfft", "irfft"):
         half, whole = shapes if routine == "rfft" else shapes[::-1]
         axis = options["axis"]
         halved = tuple(n // 2 + 1 if at == axis else n for at, n in enumerate(whole))
-        return type(axis) is int and 0 <= axis < len(whole) and half == halved
+        return 0 <= axis < len(whole) and half == halved
     if routine in ("qr", "svd"):
         m, n = lengths["m"], lengths["n"]
         columns = lengths.get("k", m) in (m, min(m, n))

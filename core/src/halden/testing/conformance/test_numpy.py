@@ -67,6 +67,12 @@ def test_a_matrix_product(device):
     assert_holds(hal.array(a) @ hal.array(b), a @ b)
 
 
+def test_a_fourier_transform(device):
+    a = whole(3, 2 * 70).view("complex64")
+    result = xp.fft.fft(hal.array(a)).numpy(timeout=PATIENCE)
+    np.testing.assert_allclose(result, np.fft.fft(a), atol=1e-3)
+
+
 def test_a_fused_softmax(device):
     def softmax(m, x):
         e = m.exp(x - x.max(axis=-1, keepdims=True))
