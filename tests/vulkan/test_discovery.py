@@ -31,7 +31,8 @@ ELSEWHERE = """
     import halden.backend, halden_vulkan
 
     sys.platform = sys.argv[1]
-    del os.sched_getaffinity, os.memfd_create
+    del os.sched_getaffinity
+    vars(os).pop("memfd_create", None)  # A Python built for an old C library lacks it already.
     if sys.platform == "win32":
         del os.fork, os.register_at_fork, os.uname, os.RTLD_NOLOAD, os.sysconf, signal.SIGKILL
         sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios", "posix"]))
