@@ -14,6 +14,8 @@ RUNTIME_TESTS := $(addprefix tests/,runtime interop channels trace bundle plugin
 	tests/conformance/test_suite.py --deselect 'tests/conformance/test_suite.py::test_the_suite_passes[kernels-cpu]'
 # The tests start hundreds of interpreters, and each would compile NumPy and halden again.
 unexport PYTHONDONTWRITEBYTECODE
+# In each of them, OpenBLAS's threads would spin for a tenth of a second after NumPy's import.
+export OPENBLAS_NUM_THREADS ?= 1
 
 # The vendors' packages are large, so the demo takes them only where there is such a GPU.
 DEMO_PLUGINS := cpu vulkan $(if $(wildcard /dev/nvidiactl /dev/dxg),cuda) $(if $(wildcard /dev/kfd),hip)
