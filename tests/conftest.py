@@ -1,6 +1,7 @@
 """Fixtures for all of the repository's tests."""
 
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -30,6 +31,12 @@ def pytest_configure(config):
     environment.setenv("HALDEN_CACHE_DIR", cache.name)
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection the modules and the tests, which stay to the end."""
+    gc.collect()
+    gc.freeze()
 
 
 def missing(reason, installable=True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import time
 
@@ -16,6 +17,12 @@ _DELAY_SECONDS = 0.01
 #: A host is rarely kept from running for this long, and then not three times in a row.
 _LONG_SECONDS = 0.1
 _LONG_ATTEMPTS = 3
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection the modules and the tests, which stay to the end."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
