@@ -75,10 +75,11 @@ def run(edit, run_command, tmp_path, tmp_path_factory, cache_dir):
         "HALDEN_CACHE_DIR": cache_dir,
         "HALDEN_DEVICE": "cpu",
         "HALDEN_PLUGINS": "cpu",
-        # The many children share their bytecode, even where the checkout keeps none.
-        "PYTHONPYCACHEPREFIX": tmp_path_factory.getbasetemp() / "bytecode",
         "PYTHONDONTWRITEBYTECODE": None,
     }
+    # The many children share their bytecode, even where the checkout keeps none.
+    if sys.dont_write_bytecode:
+        settings["PYTHONPYCACHEPREFIX"] = tmp_path_factory.getbasetemp() / "bytecode"
 
     def run(**environment):
         done = run_command(sys.executable, tmp_path / "program.py", env=settings | environment)
