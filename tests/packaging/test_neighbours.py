@@ -28,6 +28,8 @@ def resolve(run_command, tmp_path, wheels):
         ("cuda12", ["torch==2.10.0", "cupy-cuda12x", "numba==0.65.*"], []),
         ("cuda12", ["torch==2.6.0"], ["cuda-bindings==12", "cuda-pathfinder==1"]),
         ("cuda", ["torch==2.11.0", "cupy-cuda13x"], []),
+        ("cuda-libraries", ["torch==2.11.0", "cupy-cuda13x"], ["cuda-core==1"]),
+        ("cuda12-libraries", ["torch==2.10.0"], ["cuda-core==1"]),
         ("all", ["torch==2.10.0"], ["nvidia-cuda-nvrtc==13"]),
     ],
 )

@@ -70,6 +70,7 @@ class HostLapack(Library):
 
     def qr(self, a: Operand, q: Operand | None = None) -> HostPlan:
         def run(a: _Array, q: _Array | None = None) -> None:
+            r: Any
             if q is None:
                 r = np.linalg.qr(a, "r")
             else:

@@ -52,8 +52,8 @@ class SVDResult(NamedTuple):
     Vh: hal.Array
 
 
-def matrices(x: Any, square: bool = False) -> hal.Array:
-    x = as_array(x)
+def matrices(given: Any, square: bool = False) -> hal.Array:
+    x = as_array(given)
     if x.ndim < 2:
         raise LinAlgError(
             f"{x.ndim}-dimensional array given. Array must be at least two-dimensional"

@@ -57,11 +57,11 @@ def _whole(x: hal.Array, axes: Shape, inverse: bool, otherwise: Any = None) -> R
 def _by_axes(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
     """The last axis first. A library may still take the others together."""
     x, factor = operands[0], scale if len(axes) == 1 else 1
-    out = hal.empty(x.shape, x.dtype) if hal.device().libraries("fft") else None
-    if out is not None and _by_library("fft", out, x, axes[-1], inverse=inverse):
+    out = hal.empty(x.shape, x.dtype)
+    if _by_library("fft", out, x, axes[-1], inverse=inverse):
         _rescale(out, factor)
     else:
-        out = _fourier_passes.planned(x, axes[-1], inverse, factor)((x,))
+        out = _fourier_passes.planned(x, axes[-1:], inverse, factor)((x,))
     if len(axes) == 1:
         return out
     rest = _whole(out, axes[:-1], inverse).attempt((out,)) if len(axes) > 2 else None
@@ -77,13 +77,12 @@ def transform(x: hal.Array, axes: Shape, inverse: bool, scale: float) -> hal.Arr
     long = tuple(sorted(axis for axis in axes if x.shape[axis] > 1))
     if not (long and x.size):
         return _rescale(hal.array(x), scale)
-    again: Any = functools.partial(_by_axes, long, inverse, scale)
-    call = None
+    again: Any
     if hal.device().libraries("fft"):
         call = _whole(x, long, inverse, functools.partial(_by_axes, long, inverse, 1))
         again = functools.partial(_scaled_call, call, scale)
-    elif len(long) == 1:
-        again = _fourier_passes.planned(x, long[0], inverse, scale)
+    else:
+        call, again = None, _fourier_passes.planned(x, long, inverse, scale)
     out: hal.Array = again((x,))
     if this_thread.steps is not None:
         this_thread.steps.append(Step(out, (x,), again, call if scale == 1 else None))

@@ -32,7 +32,7 @@ def _unsigned(index: Any) -> Any:
 
 
 def _load(x: Any, index: Any, sign: Any) -> Any:
-    """A complex64 is moved as a uint64, in one access. The inverse transform conjugates."""
+    """The inverse transform conjugates what it reads and what it writes."""
     value = x[_unsigned(index)]
     if x.dtype.kind == "c":
         return value.real, value.imag * sign
@@ -123,7 +123,7 @@ class _Stage(NamedTuple):
     #: The product of the radices before it.
     done: int
     #: How many butterflies a line has, and the first of each round in which the items do them.
-    count: int
+    butterflies: int
     rounds: tuple[int, ...]
     places: tuple[int, ...]
     transform: Any
@@ -157,7 +157,9 @@ def group_kernel(tile: Tile, turns: bool) -> hal.Kernel:
     def number(stage: Any, me: Any, start: int) -> Any:
         """An item with no butterfly in the last round repeats another's, and writes the same."""
         return (
-            me + start if start + width <= stage.count else np.minimum(me + start, stage.count - 1)
+            me + start
+            if start + width <= stage.butterflies
+            else np.minimum(me + start, stage.butterflies - 1)
         )
 
     def write(parts: Any, line: Any, j: Any, stage: Any, values: Any) -> None:
@@ -168,7 +170,7 @@ def group_kernel(tile: Tile, turns: bool) -> hal.Kernel:
             parts[0][at], parts[1][at] = value
 
     def compute(parts: Any, line: Any, j: Any, stage: Any, real: Any) -> Any:
-        base, step = line * pitch + j + j // gap, stage.count + stage.count // gap
+        base, step = line * pitch + j + j // gap, stage.butterflies + stage.butterflies // gap
         values = tuple((parts[0][base + r * step], parts[1][base + r * step]) for r in stage.places)
         n, k = stage.done * stage.radix, (j % stage.done).astype(np.int32)
         return stage.transform(turned(values, k, n, real(math.pi / (2 * n))))
@@ -197,8 +199,8 @@ def group_kernel(tile: Tile, turns: bool) -> hal.Kernel:
         target = group * lines + int(line)
         if target < count:
             for start in last.rounds:
-                if start + width <= last.count or me + start < last.count:
+                if start + width <= last.butterflies or me + start < last.butterflies:
                     for r, value in enumerate(compute(parts, line, me + start, last, real)):
-                        store((i, j, target), int(me) + (start + r * last.count), value)
+                        store((i, j, target), int(me) + (start + r * last.butterflies), value)
 
     return _kernel(body)

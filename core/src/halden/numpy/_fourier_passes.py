@@ -9,7 +9,7 @@ import numpy as np
 
 import halden as hal
 from halden.numpy import _axes, _dtypes, _map
-from halden.numpy._axes import Axis, Ramp, Shape
+from halden.numpy._axes import Axis, Ramp, Shape, Window
 from halden.numpy._butterflies import root, times
 from halden.numpy._dtypes import DType
 from halden.numpy._fourier_kernels import Tile, group_kernel, item_kernel, sums_kernel
@@ -20,6 +20,8 @@ _MAX_RADIX, _MAX_SUM = 16, 64
 _SMALL = 1 << 13
 #: A group's items and shared memory. With more, too few groups fit on a compute unit.
 _ITEMS, _SHARED_BYTES = 256, 36 << 10
+#: Twice the items are still better than another pass.
+_MOST_ITEMS = 512
 #: A GPU moves memory in pieces of this size, so a group reads at least that across its lines.
 _SECTOR_BYTES = 32
 _WORD = np.dtype("uint64")
@@ -48,11 +50,12 @@ def _factors(primes: list[int], limit: int) -> tuple[int, ...]:
 
 def _tile(length: int, lines: int, itemsize: int, *across: bool) -> Tile | None:
     """The widest that fits, of no more than about `lines` lines. None if that is too narrow."""
-    items, room = _axes.group_size(_ITEMS), min(hal.device().limits.shared_memory, _SHARED_BYTES)
+    room = min(hal.device().limits.shared_memory, _SHARED_BYTES)
     radices = _factors(_primes(length, _MAX_RADIX)[0], _MAX_RADIX)
     least = _SECTOR_BYTES // itemsize if any(across) else 1
-    tile = Tile(radices, max(min(1 << (lines - 1).bit_length(), items), least), *across)
+    tile = Tile(radices, max(min(1 << (lines - 1).bit_length(), _ITEMS), least), *across)
     while tile.lines >= least:
+        items = _axes.group_size(_MOST_ITEMS if tile.lines == least else _ITEMS)
         if tile.lines * tile.items_per_line <= items and tile.lines * tile.pitch * itemsize <= room:
             return tile
         tile = tile._replace(lines=tile.lines // 2)
@@ -137,40 +140,76 @@ def _passes(
     return passes
 
 
-def _run(passes: list[_Pass], sign: Any, scales: Any, operands: tuple[Any, ...]) -> hal.Array:
-    """For an array whose strides the passes were planned for."""
-    x = operands[0]
-    shape, dtype = x.shape, x.dtype
-    word = _WORD if dtype.itemsize == _WORD.itemsize else dtype
-    try:
-        source = x.buffer.view(word)
-    except ValueError:  # It is aligned only as its parts are.
-        source = hal.array(x.buffer).view(word)
-    for number, (kernel, numbers) in enumerate(passes):
-        out = hal.empty(x.size, word)
-        kernel(out, source, *numbers, scales[number], sign)
-        source = out
-    result: hal.Array = source.buffer.view(dtype, shape)
-    return result
+class _Plan(NamedTuple):
+    passes: list[_Pass]
+    #: The factors of each pass: its scale, and the sign of the imaginary parts.
+    factors: list[tuple[Any, Any]]
+    #: What the kernels move. A complex64 is a uint64, which takes one access.
+    word: DType
+    #: Of all the memory that the input spans, unless it is that already.
+    window: Window
+
+    def run(self, operands: tuple[Any, ...]) -> hal.Array:
+        x: hal.Array = operands[0]
+        source = x if self.window is None else x.as_strided(*self.window)
+        try:
+            source = source.view(self.word)
+        except ValueError:  # It is aligned only as its parts are.
+            source = hal.array(source).view(self.word)
+        size, factors = x.size, iter(self.factors)
+        for kernel, numbers in self.passes:
+            out = hal.empty(size, self.word)
+            kernel(out, source, *numbers, *next(factors))
+            source = out
+        source, shape = source.view(x.dtype), x.shape
+        if len(shape) == 1:
+            return source
+        return source.as_strided(shape, _axes.dense_strides(shape, x.itemsize))
+
+
+def _each_axis(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
+    x: hal.Array = operands[0]
+    for axis in reversed(axes):
+        method = _bluestein if _primes(x.shape[axis], _MAX_SUM)[1] > 1 else _transformed
+        x = method(x, axis, inverse, scale if axis == axes[0] else 1)
+    return x
 
 
 def planned(
-    x: hal.Array, axis: int, inverse: bool, scale: float
+    x: hal.Array, axes: Shape, inverse: bool, scale: float
 ) -> Callable[[tuple[Any, ...]], hal.Array]:
-    """The transform, of a tuple of one array like `x`, along an axis that is longer than 1."""
-    if _primes(x.shape[axis], _MAX_SUM)[1] > 1:
-        return functools.partial(_bluestein, axis, inverse, scale)
-    strides, rests = zip(*(divmod(stride, x.itemsize) for stride in x.strides), strict=True)
-    passes = None if any(rests) else _passes(hal.device(), x.shape, strides, x.dtype, axis)
+    """The transform, of a tuple of one array like `x`, along axes that are longer than 1."""
+    shape, itemsize = x.shape, x.itemsize
+    if any(_primes(shape[axis], _MAX_SUM)[1] > 1 for axis in axes):
+        return functools.partial(_each_axis, axes, inverse, scale)
+    steps, rests = zip(*(divmod(stride, itemsize) for stride in x.strides), strict=True)
+    passes = None if any(rests) else _passes(hal.device(), shape, steps, x.dtype, axes[-1])
     if passes is None:
-        return lambda operands: _transformed(hal.array(operands[0]), axis, inverse, scale)
-    real = _dtypes.part(x.dtype).type
-    scales = [real(1)] * (len(passes) - 1) + [real(scale)]
-    return functools.partial(_run, passes, real(-1 if inverse else 1), scales)
+        return functools.partial(_after_copying, axes, inverse, scale)
+    for axis in axes[-2::-1]:
+        later = _passes(hal.device(), shape, _axes.dense_strides(shape, 1), x.dtype, axis)
+        assert later is not None
+        passes = passes + later
+    real, reaches = (
+        _dtypes.part(x.dtype).type,
+        [s * (n - 1) for n, s in zip(shape, steps, strict=True)],
+    )
+    scales = [1] * (len(passes) - 1) + [scale]
+    factors = [(real(each), real(-1 if inverse else 1)) for each in scales]
+    span, low = sum(map(abs, reaches)) + 1, sum(min(each, 0) for each in reaches)
+    window = None if steps == (1,) else ((span,), (itemsize,), low * itemsize)
+    return _Plan(passes, factors, _WORD if itemsize == _WORD.itemsize else x.dtype, window).run
+
+
+def _after_copying(
+    axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]
+) -> hal.Array:
+    x = hal.array(operands[0])
+    return planned(x, axes, inverse, scale)((x,))
 
 
 def _transformed(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Array:
-    return planned(x, axis, inverse, scale)((x,))
+    return planned(x, (axis,), inverse, scale)((x,))
 
 
 def _chirped(value: Any, k: int, n: int, quarter: Any, sign: Any, scale: Any) -> Any:
@@ -184,9 +223,8 @@ def _product(a: Any, b: Any) -> Any:
     return a * b
 
 
-def _bluestein(axis: int, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
+def _bluestein(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Array:
     """A transform is a convolution with a chirp, which may be padded to a power of two."""
-    x = operands[0]
     n, real = x.shape[axis], _dtypes.part(x.dtype).type
     padded, after = 1 << (2 * n - 2).bit_length(), (1,) * (x.ndim - axis - 1)
     start, sign = (*[slice(None)] * axis, slice(n)), -1 if inverse else 1

@@ -168,7 +168,7 @@ def matrix_power(x: Any, n: int, /) -> hal.Array:
 
 def _significant(s: hal.Array, shape: tuple[int, ...], rtol: Any) -> hal.Array:
     """Which singular values of matrices of a shape count as more than zero."""
-    share = max(shape[-2:]) * _dtypes.finfo(s.dtype).eps if rtol is None else as_operand(rtol)
+    share: Any = max(shape[-2:]) * _dtypes.finfo(s.dtype).eps if rtol is None else as_operand(rtol)
     above: hal.Array = s > s[..., :1] * (share[..., None] if np.ndim(share) else share)
     return above
 

@@ -1,4 +1,4 @@
-"""Products, and the LU factorisations of many small matrices."""
+"""Products, and the LU factorisations of small matrices."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _HALVES = {"float16": "R_16F", "bfloat16": "R_16BF"}
 #: What NVIDIA recommends for its largest GPUs.
 _MOST_WORKSPACE = 32 << 20
 _NO_WORKSPACE = 0, 0
-#: Up to these a product gains nothing from splitting its sums, and a workspace costs the host 3 µs.
+#: Up to these a product gains nothing from splitting its sums, and lending costs the host 3 µs.
 _SMALL_WORK, _SHORT_SUM = 1 << 24, 512
 #: A library gives each matrix of a batch a whole tile, which halden's own kernel does not.
 _TINY_WORK, _MANY = 256, 4096
-#: Past this order, a solver's blocked algorithm is quicker, unless there are that many matrices.
-_BATCHED_ORDER = 128
+#: Past these orders, for one matrix and for a few, a solver's blocked algorithm is quicker.
+_SINGLE_ORDER, _BATCHED_ORDER = 32, 128
 
 
 class Blas(BoundLibrary):
@@ -33,16 +33,22 @@ class Blas(BoundLibrary):
         # Atomics would add in no set order.
         self.call("SetAtomicsMode", self.handle, self.binding.constant("ATOMICS_NOT_ALLOWED"))
         self._takes_workspace = self.binding.has("SetWorkspace")
-        self._workspace: tuple[int, int] | None = None
+        #: The address and size of what is lent to the handle, or None if that is not known.
+        self._workspace: tuple[int, int] | None = _NO_WORKSPACE
 
     def close(self) -> None:
         self.call("Destroy", self.handle)
 
     def _lend(self, address: int, size: int) -> None:
-        """Each launch calls it, since the last one's workspace is somebody else's by now."""
+        """Each launch calls it, since the last one's workspace is somebody else's by now.
+
+        With no size, the handle goes back to the memory that it got when it was made.
+        """
         if self._workspace != (address, size) and self._takes_workspace:
             self._workspace = None
             self.binding.function("SetWorkspace")(self.handle, address, size)
+            if not size:  # cuBLAS would otherwise have none, and `getrsBatched` never returns.
+                self.binding.function("SetStream")(self.handle, self.stream.handle)
             self._workspace = address, size
 
     def matmul(self, out: Operand, a: Operand, b: Operand) -> StreamPlan | None:
@@ -159,4 +165,5 @@ class Blas(BoundLibrary):
 
 def _suits_a_batch(a: Operand) -> bool:
     count, n, _ = a.shape
-    return count > 1 and n <= max(_BATCHED_ORDER, min(count, 512)) and a.size <= MAX_INT
+    most = _SINGLE_ORDER if count == 1 else max(_BATCHED_ORDER, min(count, 512))
+    return n <= most and a.size <= MAX_INT

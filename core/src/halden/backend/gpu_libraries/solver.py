@@ -40,15 +40,15 @@ def _suits_single_calls(a: Operand, *others: Operand | None) -> bool:
 class Solver(BoundLibrary):
     def __init__(self, device: Device, stream: Stream) -> None:
         super().__init__(device, stream)
-        # Serialised launches must never wait for the lock, so they have a handle of their own. So
-        # do the questions about workspaces, which read nothing that a launch changes.
-        self._handle, self._serialised = self.create_handle(), self.create_handle()
-        #: Of `_handle`, which the threads of several queues may want. A leaf lock.
+        self._handle = self.create_handle()
+        #: Of launches with `_handle`, which the threads of several queues may want. A leaf lock.
         self._lock = guard_lock(threading.Lock())
+        #: Serialised launches must never wait for that lock, so they get handles of their own.
+        self._others: list[Any] = []
         self._lower = self.binding.constant("FILL_MODE_LOWER")
 
     def close(self) -> None:
-        for handle in self._handle, self._serialised:
+        for handle in self._handle, *self._others:
             self.call("Destroy", handle)
 
     def _function(self, name: str, a: Operand) -> Callable[..., Any]:
@@ -56,7 +56,7 @@ class Solver(BoundLibrary):
 
     def _work(self, name: str, a: Operand, *arguments: Any) -> int:
         """The elements of workspace that a function needs. Null stands for each array."""
-        return max(int(self.call(f"{_name(name, a)}_bufferSize", self._serialised, *arguments)), 1)
+        return max(int(self.call(f"{_name(name, a)}_bufferSize", self._handle, *arguments)), 1)
 
     def _each(
         self, factorise: Callable[..., object], operands: Sequence[Operand | None], *sizes: int
@@ -103,11 +103,13 @@ class Solver(BoundLibrary):
     def cholesky(self, status: Operand, a: Operand) -> StreamPlan | None:
         count, n, _ = a.shape
         if count > 1 and n <= _BATCHED_CHOLESKY and a.size <= MAX_INT:
+            if not self._others:
+                self._others.append(self.create_handle())
             batched = self.binding.function(_name("potrfBatched", a))
 
             def launch(status: int, address: int, table: int) -> None:
                 self.write_pointers(table, a, address)
-                batched(self._serialised, self._lower, n, table, n, status, count)
+                batched(self._others[0], self._lower, n, table, n, status, count)
 
             return self.plan(launch, count * POINTER_BYTES)
         if not _suits_single_calls(a):

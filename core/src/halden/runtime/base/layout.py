@@ -140,6 +140,11 @@ class Layout:
 
     def reinterpreted(self, dtype: Any, address: int) -> Layout:
         """For the same bytes as another dtype, by the rules of NumPy's `view`."""
+        key = self, dtype, address % MAX_UNIT
+        is_key = isinstance(dtype, np.dtype) and dtype.names is None
+        known: Layout | None = _reinterpreted.get(key) if is_key else None
+        if known is not None:
+            return known
         wanted, shape, strides = check_view_dtype(dtype), self.shape, self.strides
         old, new = self.dtype.itemsize, wanted.itemsize
         problem = ""
@@ -156,6 +161,8 @@ class Layout:
         if old != new:
             shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
         layout: Layout = strided(shape, strides, wanted, address % MAX_UNIT)
+        if is_key:
+            _remember(_reinterpreted, key, layout)
         return layout
 
     def index(self, key: Any) -> tuple[Layout, int]:
@@ -234,6 +241,7 @@ _natural_unit = functools.cache(dtypes.natural_unit)
 strided = functools.lru_cache(maxsize=4096)(Layout)
 _dense_layouts: dict[tuple[Any, Any], Layout] = {}
 _restrided: dict[tuple[Any, ...], Layout] = {}
+_reinterpreted: dict[tuple[Any, ...], Layout] = {}
 
 
 def _are_ints(sizes: Any) -> bool:
