@@ -51,6 +51,7 @@ def test_every_way_to_cut_the_work_gives_numpys_result(run_child, threads):
             *batch, m, k, n = map(int, rng.choice([1, 1, 2, 5, 7, 20], rng.integers(3, 6)))
             a, b = rng.random((*batch, m, k)), rng.random((*batch, k, n))
             same("matmul", a, b)
+            same("matmul", np.tile(a, 130), np.tile(b, (130, 1)))
             same("sort", a)
             same("fft.fftn", a + 1j)
             same("fft.rfft", a, axis=int(rng.integers(a.ndim)))

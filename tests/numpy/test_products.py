@@ -18,6 +18,13 @@ def test_small_products(device, rng):
         assert_same(hal.array(a) @ hal.array(b), a @ b)
 
 
+def test_small_products_of_other_dtypes(either, rng):
+    for left, right in ("?", "?"), ("int8", "int8"), ("float16", "float16"), ("int16", "complex64"):
+        a, b = whole(rng, (3, 9), left, 9), whole(rng, (9, 4), right, 9)
+        for _ in range(2):
+            assert_same(hal.array(a) @ hal.array(b), a @ b)
+
+
 def test_large_products_with_partial_tiles(either, rng):
     """The second has so few tiles that its sums are cut into parts. The third is a batch."""
     for *rows, k, n in [(61, 301, 131), (17, 8201, 19), (2, 61, 301, 131)]:
@@ -58,10 +65,10 @@ def with_blas(device):
 
 
 def test_what_blas_can_read_is_not_copied(device, with_blas, rng, tmp_path):
-    a, b = whole(rng, (3, 2, 20, 20)), whole(rng, (3, 2, 20, 20))
+    a, b = (whole(rng, (3, 2, 140, 140), bound=9) for _ in range(2))
     views = [
-        lambda a, b: (a[0, 0].T, b[0, 0, 3:, :].T[:, 2:9]),
-        lambda a, b: (a[..., :7], b[0, 1, 5:12]),
+        lambda a, b: (a[0, 0].T, b[0, 0, 3:].T[:, 2:9]),
+        lambda a, b: (a[..., :130], b[0, 1, 5:135]),
         lambda a, b: (a[0, 0], b[:, 1].mT),
         lambda a, b: (a.mT, b),
         lambda a, b: (a[1, 1], b[0, 0, :, 4]),

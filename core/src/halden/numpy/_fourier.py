@@ -61,7 +61,7 @@ def _by_axes(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]
     if _by_library("fft", out, x, axes[-1], inverse=inverse):
         _rescale(out, factor)
     else:
-        out = _fourier_passes.planned(x, axes[-1:], inverse, factor)((x,))
+        out = _fourier_passes.transform(axes[-1:], inverse, factor, (x,))
     if len(axes) == 1:
         return out
     rest = _whole(out, axes[:-1], inverse).attempt((out,)) if len(axes) > 2 else None
@@ -82,7 +82,7 @@ def transform(x: hal.Array, axes: Shape, inverse: bool, scale: float) -> hal.Arr
         call = _whole(x, long, inverse, functools.partial(_by_axes, long, inverse, 1))
         again = functools.partial(_scaled_call, call, scale)
     else:
-        call, again = None, _fourier_passes.planned(x, long, inverse, scale)
+        call, again = None, functools.partial(_fourier_passes.transform, long, inverse, scale)
     out: hal.Array = again((x,))
     if this_thread.steps is not None:
         this_thread.steps.append(Step(out, (x,), again, call if scale == 1 else None))

@@ -4,8 +4,6 @@ A pass transforms lines of `x` into lines of `out`, which both have one axis. El
 line `i, j, line` is at the sum of each of those four times its step. Unless the pass is the first,
 it turns that element by `r * (line // inner)` of `n` steps before that. `quarter` is π / (2 n).
 Within a group, a long line is transformed by the same algorithm again, in shared memory.
-
-The arguments are plain numbers, since views and records would double the host's time for a launch.
 """
 
 import functools
@@ -22,8 +20,8 @@ from halden.numpy._butterflies import butterfly, root, times, turned
 _BANKS = 32
 
 
-def _start(index: Any, steps: Any) -> Any:
-    return np.int64(index[0] * steps[0] + index[1] * steps[1] + index[2] * steps[2])
+def _place(index: Any, r: Any, steps: Any) -> Any:
+    return index[0] * steps[0] + index[1] * steps[1] + index[2] * steps[2] + r * steps[3]
 
 
 def _unsigned(index: Any) -> Any:
@@ -49,20 +47,21 @@ def _store(out: Any, index: Any, value: Any, scale: Any, sign: Any) -> None:
 
 
 def _kernel(body: Any) -> hal.Kernel:
-    """`extent` is the one that the launch does not show: the lines' number, or their length."""
+    """`to` and `source` have the steps, and `factors` the scale and the sign of imaginary parts.
+
+    `extent` is the one that the launch does not show: the lines' number, or their length.
+    """
 
     def fourier(
-        out: Any, x: Any, first: int, extent: int,
-        to_i: int, to_j: int, to_line: int, to_r: int,
-        from_i: int, from_j: int, from_line: int, from_r: int,
-        inner: int, n: int, quarter: Any, scale: Any, sign: Any,
-    ) -> None:  # fmt: skip
+        out: Any, x: Any, to: Any, source: Any, first: int, extent: int, turn: Any, factors: Any
+    ) -> None:
         def load(index: Any, r: Any) -> Any:
-            return _load(x, first + _start(index, (from_i, from_j, from_line)) + r * from_r, sign)
+            return _load(x, first + _place(index, r, source), factors[1])
 
         def store(index: Any, r: Any, value: Any) -> None:
-            _store(out, _start(index, (to_i, to_j, to_line)) + r * to_r, value, scale, sign)
+            _store(out, _place(index, r, to), value, *factors)
 
+        inner, n, quarter = turn
         body(load, store, extent, max(inner, 1), n, quarter)
 
     return hal.kernel(fourier, checked=False)

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import halden as hal
 from halden.numpy import _axes, _dtypes, _map
-from halden.numpy._axes import Axis, Ramp, Shape, Window
+from halden.numpy._axes import Axis, Ramp, Shape
 from halden.numpy._butterflies import root, times
 from halden.numpy._dtypes import DType
 from halden.numpy._fourier_kernels import Tile, group_kernel, item_kernel, sums_kernel
@@ -24,6 +23,8 @@ _ITEMS, _SHARED_BYTES = 256, 36 << 10
 _MOST_ITEMS = 512
 #: A GPU moves memory in pieces of this size, so a group reads at least that across its lines.
 _SECTOR_BYTES = 32
+_MAX_RECORDINGS = 64
+#: A complex64 is moved as one of these, in one access.
 _WORD = np.dtype("uint64")
 
 
@@ -81,9 +82,9 @@ def _lengths(n: int, size: int, itemsize: int, across: bool) -> tuple[int, ...]:
 
 
 class _Pass(NamedTuple):
-    #: With the launch's shape.
-    kernel: Callable[..., None]
-    #: The arguments after `x`, up to `quarter`.
+    kernel: hal.Kernel
+    sizes: dict[str, Shape]
+    #: The arguments between `x` and `factors`.
     numbers: tuple[Any, ...]
 
 
@@ -95,10 +96,10 @@ def _pass(
     extents, lines, length = tuple(axis.extent for axis in axes), axes[-1], along.extent
     turns, extent = n > length, lines.extent
     if small or _primes(length, _MAX_RADIX)[1] > 1:
-        kernel = functools.partial(sums_kernel, over=(*extents[:2], length, lines.extent))
+        kernel, sizes = sums_kernel, {"over": (*extents[:2], length, lines.extent)}
         extent, inner = length, inner if turns else lines.extent
     elif length <= _MAX_RADIX:
-        kernel = functools.partial(item_kernel(length, turns), over=extents)
+        kernel, sizes = item_kernel(length, turns), {"over": extents}
     else:
         across = [0 < abs(lines.steps[at]) < abs(along.steps[at]) for at in (1, 0)]
         tile = _tile(length, lines.extent, 2 * real.itemsize, *across)
@@ -106,15 +107,12 @@ def _pass(
         assert tile is not None
         groups = *extents[:2], -(-lines.extent // tile.lines)
         size = 1, 1, tile.lines * tile.items_per_line
-        kernel = functools.partial(group_kernel(tile, turns), groups=groups, group_size=size)
-    steps = [axis.steps[at] for at in (0, 1) for axis in (*axes, along)]
-    return _Pass(kernel, (first, extent, *steps, inner, n, real.type(math.pi / (2 * n))))
+        kernel, sizes = group_kernel(tile, turns), {"groups": groups, "group_size": size}
+    steps = [tuple(axis.steps[at] for axis in (*axes, along)) for at in (0, 1)]
+    return _Pass(kernel, sizes, (*steps, first, extent, (inner, n, real.type(math.pi / (2 * n)))))
 
 
-@functools.lru_cache(maxsize=1024)
-def _passes(
-    device: hal.Device, shape: Shape, strides: Shape, dtype: DType, axis: int
-) -> list[_Pass] | None:
+def _passes(shape: Shape, strides: Shape, dtype: DType, axis: int) -> list[_Pass] | None:
     """The strides are in elements. None if they need more axes than a kernel has."""
     n, size, inner = shape[axis], math.prod(shape), math.prod(shape[axis + 1 :])
     lengths = _lengths(n, size, dtype.itemsize, inner > 1 or abs(strides[axis]) > 1)
@@ -140,76 +138,77 @@ def _passes(
     return passes
 
 
-class _Plan(NamedTuple):
-    passes: list[_Pass]
-    #: The factors of each pass: its scale, and the sign of the imaginary parts.
-    factors: list[tuple[Any, Any]]
-    #: What the kernels move. A complex64 is a uint64, which takes one access.
-    word: DType
-    #: Of all the memory that the input spans, unless it is that already.
-    window: Window
+def _record(
+    x: hal.Array, out: hal.Array, axes: Shape, inverse: bool, scale: float
+) -> tuple[hal.CommandBuffer, bool] | None:
+    """All the passes, and whether they need a spare array. None if the strides will not do.
 
-    def run(self, operands: tuple[Any, ...]) -> hal.Array:
-        x: hal.Array = operands[0]
-        source = x if self.window is None else x.as_strided(*self.window)
-        try:
-            source = source.view(self.word)
-        except ValueError:  # It is aligned only as its parts are.
-            source = hal.array(source).view(self.word)
-        size, factors = x.size, iter(self.factors)
-        for kernel, numbers in self.passes:
-            out = hal.empty(size, self.word)
-            kernel(out, source, *numbers, *next(factors))
-            source = out
-        source, shape = source.view(x.dtype), x.shape
-        if len(shape) == 1:
-            return source
-        return source.as_strided(shape, _axes.dense_strides(shape, x.itemsize))
-
-
-def _each_axis(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
-    x: hal.Array = operands[0]
-    for axis in reversed(axes):
-        method = _bluestein if _primes(x.shape[axis], _MAX_SUM)[1] > 1 else _transformed
-        x = method(x, axis, inverse, scale if axis == axes[0] else 1)
-    return x
-
-
-def planned(
-    x: hal.Array, axes: Shape, inverse: bool, scale: float
-) -> Callable[[tuple[Any, ...]], hal.Array]:
-    """The transform, of a tuple of one array like `x`, along axes that are longer than 1."""
-    shape, itemsize = x.shape, x.itemsize
-    if any(_primes(shape[axis], _MAX_SUM)[1] > 1 for axis in axes):
-        return functools.partial(_each_axis, axes, inverse, scale)
+    The slots are for the input, the output, and the spare one. Submitting them costs the host less
+    than half of what two launches would.
+    """
+    shape, dtype, itemsize = x.shape, x.dtype, x.itemsize
     steps, rests = zip(*(divmod(stride, itemsize) for stride in x.strides), strict=True)
-    passes = None if any(rests) else _passes(hal.device(), shape, steps, x.dtype, axes[-1])
+    passes = None if any(rests) else _passes(shape, steps, dtype, axes[-1])
     if passes is None:
-        return functools.partial(_after_copying, axes, inverse, scale)
+        return None
     for axis in axes[-2::-1]:
-        later = _passes(hal.device(), shape, _axes.dense_strides(shape, 1), x.dtype, axis)
+        later = _passes(shape, _axes.dense_strides(shape, 1), dtype, axis)
         assert later is not None
-        passes = passes + later
-    real, reaches = (
-        _dtypes.part(x.dtype).type,
-        [s * (n - 1) for n, s in zip(shape, steps, strict=True)],
+        passes += later
+    commands, real = hal.device().command_buffer(), _dtypes.part(dtype).type
+    word = _WORD if itemsize == _WORD.itemsize else dtype
+    source, *sides = (
+        commands.slot(like).buffer.view(word) for like in (x, out, out)[: len(passes) + 1]
     )
-    scales = [1] * (len(passes) - 1) + [scale]
-    factors = [(real(each), real(-1 if inverse else 1)) for each in scales]
-    span, low = sum(map(abs, reaches)) + 1, sum(min(each, 0) for each in reaches)
-    window = None if steps == (1,) else ((span,), (itemsize,), low * itemsize)
-    return _Plan(passes, factors, _WORD if itemsize == _WORD.itemsize else x.dtype, window).run
+    for left, (kernel, sizes, numbers) in zip(reversed(range(len(passes))), passes, strict=True):
+        factors = real(1 if left else scale), real(-1 if inverse else 1)
+        commands.launch(kernel, sides[left % 2], source, *numbers, factors, **sizes)
+        source = sides[left % 2]
+    return commands.finish(), len(passes) > 1
 
 
-def _after_copying(
-    axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]
-) -> hal.Array:
-    x = hal.array(operands[0])
-    return planned(x, axes, inverse, scale)((x,))
+#: What `_record` gave for the latest layouts and transforms.
+_recorded: dict[tuple[Any, ...], tuple[hal.CommandBuffer, bool]] = {}
 
 
-def _transformed(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Array:
-    return planned(x, (axis,), inverse, scale)((x,))
+def _by_passes(x: hal.Array, axes: Shape, inverse: bool, scale: float) -> hal.Array:
+    shape, dtype, queue = x.shape, x.dtype, hal.queue()
+    if dtype.itemsize == _WORD.itemsize and (x.context or x.address % _WORD.itemsize):
+        x = hal.array(x)  # It may be aligned only as its parts are.
+    key, out = (
+        (queue.device, shape, x.strides, dtype, axes, inverse, scale),
+        hal.empty(shape, dtype),
+    )
+    recording = _recorded.get(key)
+    if recording is None:
+        if (recording := _record(x, out, axes, inverse, scale)) is None:
+            return _by_passes(hal.array(x), axes, inverse, scale)
+        for old in list(_recorded)[: 1 - _MAX_RECORDINGS]:
+            _recorded.pop(old, None)
+        _recorded[key] = recording
+    commands, spare = recording
+    queue.submit(commands, (x, out, hal.empty(shape, dtype)) if spare else (x, out))
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_large_prime(n: int) -> bool:
+    return _primes(n, _MAX_SUM)[1] > 1
+
+
+def transform(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...]) -> hal.Array:
+    """Of the one array of complex numbers, along ascending axes that are longer than 1."""
+    x: hal.Array = operands[0]
+    shape = x.shape
+    if not any([_has_large_prime(shape[axis]) for axis in axes]):  # noqa: C419
+        return _by_passes(x, axes, inverse, scale)
+    for axis in reversed(axes):
+        factor = scale if axis == axes[0] else 1
+        if _has_large_prime(shape[axis]):
+            x = _bluestein(x, axis, inverse, factor)
+        else:
+            x = _by_passes(x, (axis,), inverse, factor)
+    return x
 
 
 def _chirped(value: Any, k: int, n: int, quarter: Any, sign: Any, scale: Any) -> Any:
@@ -239,8 +238,8 @@ def _bluestein(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Arra
     window = hal.zeros((padded, *after), x.dtype)
     chirp(window[:n], x.dtype.type(1), -sign)
     hal.queue().copy(window[padded - n + 1 :], window[n - 1 : 0 : -1])
-    signal = _transformed(signal, axis, False, 1)
-    _map.launch(_product, [signal], [signal, _transformed(window, 0, False, 1 / padded)])
-    signal, out = _transformed(signal, axis, True, 1), hal.empty(x.shape, x.dtype)
+    signal = _by_passes(signal, (axis,), False, 1)
+    _map.launch(_product, [signal], [signal, _by_passes(window, (0,), False, 1 / padded)])
+    signal, out = _by_passes(signal, (axis,), True, 1), hal.empty(x.shape, x.dtype)
     chirp(out, signal[start], sign, scale)
     return out

@@ -1,4 +1,4 @@
-"""Matrix products: a library's, or else a tile kernel for large ones and sums for the rest."""
+"""Matrix products: a library's, or else kernels for small and for large ones, or plain sums."""
 
 import functools
 import math
@@ -28,6 +28,8 @@ from halden.numpy._operands import as_array, placed, this_thread
 _LEAST_WORK, _LEAST_SIDE = 1 << 21, 16
 #: The fewest terms of a sum that get a tile to themselves, when there are too few tiles.
 _LEAST_RUN = 2048
+#: Up to this many terms, one item adds them in order about as well as a tree would.
+_SHORT_SUM = 128
 
 
 @functools.cache
@@ -47,6 +49,26 @@ def _sum_of_products(a: hal.Array, b: hal.Array, axis: int, conjugate: bool = Fa
     reducer = _reducers.of_ufunc(np.add, accumulator(dtype))
     function = _multiplier(dtype, conjugate and dtype.kind == "c")
     return _reduce.reduce(reducer, dtype, function, (a, b), shape, (len(shape) + axis,), empty=0)
+
+
+@hal.kernel(checked=False)
+def small_matmul(outs: Any, operands: Any) -> None:
+    (c,), (a, b), (i, j) = outs, operands, hal.global_id()
+    half = c.dtype.itemsize == 2 and c.dtype.kind not in ("i", "u")
+    total = np.float32(0) if half else c.dtype.type(0)
+    for k in range(a.shape[1]):
+        total += convert(a[i, k], total.dtype) * convert(b[k, j], total.dtype)
+    c[i, j] = convert(total, c.dtype)
+
+
+def _by_items(a: hal.Array, b: hal.Array) -> hal.Array:
+    """Of two matrices, in one launch with no views, since the host's time is all that counts."""
+    shape = len(a), b.shape[1]
+    launch = _shortcuts.Launch(small_matmul, shape, _dtypes.promoted(a, b), [], shape)
+    out = launch.run((a, b))
+    if this_thread.steps is not None:
+        this_thread.steps.append(_shortcuts.Step(out, (a, b), launch.run, launch))
+    return out
 
 
 @functools.cache
@@ -117,6 +139,8 @@ def _by_kernels(operands: tuple[Any, ...]) -> hal.Array:
     if a.ndim == 1:
         return _sum_of_products(a[:, None], b, -2)
     batch, (m, k), n = _batch(a, b), a.shape[-2:], b.shape[-1]
+    if not batch and 0 < k <= _SHORT_SUM and m * n * k < _LEAST_WORK:
+        return _by_items(a, b)
     if min(m, n) < _LEAST_SIDE or math.prod(batch) * m * n * k < _LEAST_WORK:
         return _sum_of_products(a[..., None], b[..., None, :, :], -2)
     return _by_tiles(a, b, batch, _dtypes.promoted(a, b))

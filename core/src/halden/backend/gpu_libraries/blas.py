@@ -15,11 +15,14 @@ from halden.backend.libraries import Operand, StreamPlan
 #: Zero and one, in each dtype that sums are kept in.
 _SCALARS = {letter: np.array([0, 1], letter) for letter in PREFIXES}
 _HALVES = {"float16": "R_16F", "bfloat16": "R_16BF"}
-#: What NVIDIA recommends for its largest GPUs.
-_MOST_WORKSPACE = 32 << 20
-_NO_WORKSPACE = 0, 0
-#: Up to these a product gains nothing from splitting its sums, and lending costs the host 3 µs.
+#: With less than the first, cuBLAS may fail. The second is what it asks for on its largest GPUs.
+_LEAST_WORKSPACE, _MOST_WORKSPACE = 1 << 20, 32 << 20
+#: No memory at all, and that which the handle got when it was made.
+_NO_WORKSPACE, _OWN_WORKSPACE = (0, 0), (0, -1)
+#: Up to these, a product gets no workspace. Splitting its sums would only cost a second launch.
 _SMALL_WORK, _SHORT_SUM = 1 << 24, 512
+#: Up to these, halden's own kernel has finished before a library has chosen one.
+_LEAST_WORK, _LEAST_SUM = 1 << 18, 128
 #: A library gives each matrix of a batch a whole tile, which halden's own kernel does not.
 _TINY_WORK, _MANY = 256, 4096
 #: Past these orders, for one matrix and for a few, a solver's blocked algorithm is quicker.
@@ -34,20 +37,17 @@ class Blas(BoundLibrary):
         self.call("SetAtomicsMode", self.handle, self.binding.constant("ATOMICS_NOT_ALLOWED"))
         self._takes_workspace = self.binding.has("SetWorkspace")
         #: The address and size of what is lent to the handle, or None if that is not known.
-        self._workspace: tuple[int, int] | None = _NO_WORKSPACE
+        self._workspace: tuple[int, int] | None = _OWN_WORKSPACE
 
     def close(self) -> None:
         self.call("Destroy", self.handle)
 
     def _lend(self, address: int, size: int) -> None:
-        """Each launch calls it, since the last one's workspace is somebody else's by now.
-
-        With no size, the handle goes back to the memory that it got when it was made.
-        """
+        """Each launch calls it, since the last one's workspace is somebody else's by now."""
         if self._workspace != (address, size) and self._takes_workspace:
             self._workspace = None
-            self.binding.function("SetWorkspace")(self.handle, address, size)
-            if not size:  # cuBLAS would otherwise have none, and `getrsBatched` never returns.
+            self.binding.function("SetWorkspace")(self.handle, address, max(size, 0))
+            if (address, size) == _OWN_WORKSPACE:  # This is cuBLAS's way to go back to it.
                 self.binding.function("SetStream")(self.handle, self.stream.handle)
             self._workspace = address, size
 
@@ -65,11 +65,13 @@ class Blas(BoundLibrary):
         operations = [self.binding.constant("OP_N" if x[0] else "OP_T") for x in (first, second)]
         head = self.handle, *operations, columns, rows, k
         gemm = self._gemm(out.dtype, head, (first[1], second[1], columns), steps, count)
-        if gemm is None or (work <= _TINY_WORK and count >= _MANY):
+        little = len(out.shape) == 2 and work <= _LEAST_WORK and k <= _LEAST_SUM
+        if gemm is None or little or (work <= _TINY_WORK and count >= _MANY):
             return None
-        size = 0
-        if self._takes_workspace and (count * work > _SMALL_WORK or k > _SHORT_SUM):
-            size = min(1 << ((a.size + b.size + out.size) * 4).bit_length(), _MOST_WORKSPACE)
+        size = 1 << ((a.size + b.size + out.size) * 4).bit_length()
+        size = min(max(size, _LEAST_WORKSPACE), _MOST_WORKSPACE)
+        small = count * work <= _SMALL_WORK and k <= _SHORT_SUM and min(rows, columns) > 1
+        size = size if self._takes_workspace and not small else 0
 
         def launch(out: int, a: int, b: int, workspace: int = 0) -> None:
             if workspace or self._workspace != _NO_WORKSPACE:
@@ -156,7 +158,7 @@ class Blas(BoundLibrary):
         function = self.binding.function(f"{PREFIXES[a.dtype.char]}getrfBatched")
 
         def factorise(address: int, table: int, pivots: int, status: int) -> None:
-            self._lend(*_NO_WORKSPACE)
+            self._lend(*_OWN_WORKSPACE)  # With none, cuBLAS's `getrsBatched` never returns.
             self.write_pointers(table, a, address)
             function(self.handle, n, table, n, pivots, status, count)
 

@@ -72,7 +72,8 @@ def views(shape, dtype):
 
 
 def matmul(dtype):
-    sizes = (1, 1, 1), (5, 7, 3), (1, 9, 4), (6, 600, 1), (3, 1, 4), (2, 5, 7, 3), (260, 270, 280)
+    sizes = [(1, 1, 1), (5, 7, 3), (5, 130, 3), (1, 140, 4), (6, 600, 1), (260, 270, 280)]
+    sizes += [(2, 5, 7, 3), (3, 4, 1, 2)]
     for *batch, m, k, n in sizes:
         lefts, rights = (list(views((*batch, *s), dtype)) for s in ((m, k), (k, n)))
         # Each layout meets two others.
