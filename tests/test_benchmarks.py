@@ -69,3 +69,14 @@ def test_the_benchmark_of_arrays_measures_the_chosen_rows(run_command, tmp_path)
         ("cpu: matrix + row", "NumPy"),
         ("cpu: fused chain of five", "NumPy"),
     ]
+
+
+def test_the_benchmark_of_routines_measures_the_chosen_rows(run_command, tmp_path):
+    path = tmp_path / "rows.json"
+    options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
+    run_command(sys.executable, BENCHMARKS / "routines.py", *options, "FFT, 2", "solve")
+    rows = json.loads(path.read_text())["rows"]
+    assert [(row["name"], row["target"]) for row in rows] == [
+        ("cpu: FFT, 2²⁰", 1.05),
+        ("cpu: solve, 1024²", None),
+    ]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -147,6 +148,13 @@ class Environment:
         script = self.folder / "program.py"
         script.write_text(PROGRAM)
         return self.run(self.python, script).stdout == "[0, 2, 4, 6]\n"
+
+    def runs_the_readme(self):
+        """77,031 is the number below 100,000 that takes the most steps."""
+        readme, script = (ROOT / "README.md").read_text(encoding="utf-8"), self.folder / "readme.py"
+        script.write_text("".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)))
+        lines = self.run(self.python, script).stdout.splitlines()
+        return len(lines) == 2 and lines[0].startswith("77031 ")
 
 
 @pytest.fixture

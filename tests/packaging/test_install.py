@@ -38,6 +38,7 @@ def test_from_git(installer, environment, projects, copy_project, tmp_path, requ
     env.install(f"halden[vulkan] @ git+file://localhost{origin}")
     shutil.rmtree(origin)
     assert_installed(env, projects, "vulkan")
+    assert env.runs_the_readme()
 
 
 @each_installer
@@ -45,6 +46,7 @@ def test_from_wheels_and_without_one_plugin(installer, environment, projects, wh
     env = environment(installer)
     env.install(*wheels.values())
     assert_installed(env, projects, "cuda", "hip", "vulkan")
+    assert env.runs_the_readme()
     env.uninstall("halden-cuda")
     assert_installed(env, projects, "hip", "vulkan")
 

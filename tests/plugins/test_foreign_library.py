@@ -46,7 +46,7 @@ from halden.testing.trace_file import TraceFile
 for uri in sys.argv[1:]:
     with hal.use(uri), hal.trace("trace.json") as trace:
         for dtype in "int32", "float32":
-            a = np.arange(400, dtype=dtype).reshape(2, 200)
+            a = np.arange(400, dtype=dtype).reshape(2, 200) % 9
             assert (hal.array(a) @ hal.array(a).T).tolist() == (a @ a.T).tolist()
     print(",".join(each.name for each in TraceFile(trace.path).find(category="library")) or "-")
 """

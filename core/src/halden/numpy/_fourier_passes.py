@@ -59,7 +59,7 @@ def _tile(length: int, lines: int, itemsize: int, *across: bool) -> Tile | None:
         items = _axes.group_size(_MOST_ITEMS if tile.lines == least else _ITEMS)
         if tile.lines * tile.items_per_line <= items and tile.lines * tile.pitch * itemsize <= room:
             return tile
-        tile = tile._replace(lines=tile.lines // 2)
+        tile = Tile(radices, tile.lines // 2, *across)
     return None
 
 
