@@ -64,6 +64,17 @@ def test_determinants(real_device, rng, dtype):
     assert abs(complex(linalg.det(hal.array(huge))) - 1) < 1e-3
 
 
+@pytest.mark.parametrize("n", [5, 200])
+def test_a_nan_spoils_the_results_of_its_own_matrix(real_device, rng, n):
+    a = np.eye(n) + numbers(rng, (2, n, n)) / n
+    a[1, 1, 1] = np.nan
+    x = hal.array(a)
+    for function in linalg.inv, linalg.det, lambda x: linalg.slogdet(x)[1]:
+        assert np.isfinite(function(x).numpy()[0]).all()
+        assert np.isnan(function(x).numpy()[1]).all()
+        assert np.isnan(function(x[1]).numpy()).all()
+
+
 @each_dtype
 @pytest.mark.parametrize("upper", [False, True])
 def test_only_one_triangle_is_read(real_device, rng, dtype, upper):

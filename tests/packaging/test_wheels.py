@@ -47,7 +47,8 @@ def test_siblings_are_pinned_to_one_version_that_public_indexes_refuse(wheels, p
         assert name == "halden-core" or f"halden-core=={version}" in pins
 
 
-def test_the_all_extra_holds_every_other_but_the_older_cuda(projects):
+def test_the_all_extra_holds_every_other_but_the_older_cuda_and_the_libraries(projects):
     extras = dict(projects["halden"]["optional-dependencies"])
     del extras["cuda12"]
+    extras = {name: lines for name, lines in extras.items() if not name.endswith("-libraries")}
     assert set(extras.pop("all")) == {line for extra in extras.values() for line in extra}

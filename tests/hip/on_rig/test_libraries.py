@@ -38,6 +38,9 @@ def test_the_array_library_reaches_them(run_child):
         with hal.trace("trace.json") as trace:
             np.testing.assert_allclose(xp.fft.fft(x @ x, axis=1).numpy(), np.fft.fft(a @ a, axis=1))
             np.testing.assert_allclose(xp.linalg.det(x[0]).numpy(), np.linalg.det(a[0]))
+        a[1, 2, 3] = np.inf
+        inverses = xp.linalg.inv(hal.array(a, device="hip")).numpy()
+        assert np.isnan(inverses).all((1, 2)).tolist() == [False, True]
         print(*(each.name for each in TraceFile(trace.path).find(category="library")))
         print(next(each for each in hal.drivers() if each.name == "hip").libraries["hipblas"])
     """

@@ -21,7 +21,7 @@ from halden.numpy import (
     _statistics,
 )
 from halden.numpy._axes import Ramp, Shape
-from halden.numpy._dtypes import INT32, DType
+from halden.numpy._dtypes import BOOL, INT32, DType
 from halden.numpy._manipulation import broadcast_to, matrix_transpose
 from halden.numpy._operands import as_array, placed
 
@@ -144,11 +144,32 @@ def _run(name: str, batch: Shape, *arrays: hal.Array, check: Any = None, **optio
     return taken
 
 
+def _is_not_finite(value: Any) -> Any:
+    return ~np.isfinite(value)
+
+
+def _nan_if(value: Any, spoilt: Any) -> Any:
+    return value.dtype.type(np.nan) if spoilt else value
+
+
+def _keep_nans(a: hal.Array, *results: hal.Array) -> None:
+    """cuSOLVER's LU factorisation loses nans, and gives finite numbers in their place.
+
+    So where a library has one, each result of a matrix that is not finite becomes nan.
+    """
+    if a.dtype.kind in "fc" and hal.device().libraries("lu"):
+        reducer, axes = _reducers.of_ufunc(np.logical_or, BOOL), (a.ndim - 2, a.ndim - 1)
+        spoilt = _reduce.reduce(reducer, BOOL, _is_not_finite, (a,), a.shape, axes)
+        for x in results:
+            _map.launch(_nan_if, [x], [x, spoilt[..., None, None] if x.ndim == a.ndim else spoilt])
+
+
 def _solved(a: hal.Array, b: hal.Array) -> hal.Array:
     """`b` is a scratch copy, with the leading axes of both."""
     if b.size:
         a = broadcast_to(a, (*b.shape[:-1], b.shape[-2]))
         _run("solve", b.shape[:-2], _scratch(a, b.dtype), b, check=_require_regular)
+        _keep_nans(a, b)
     return b
 
 
@@ -255,12 +276,13 @@ def _from_logarithm(sign: Any, log: Any) -> Any:
 
 
 def _determinants(name: str, x: Any, logarithms: bool) -> list[hal.Array]:
-    a = matrices(x, square=True)
-    a, batch = _scratch(a, working_dtype(name, a)), a.shape[:-2]
+    given = matrices(x, square=True)
+    a, batch = _scratch(given, working_dtype(name, given)), given.shape[:-2]
     real = _dtypes.part(a.dtype)
     if not a.size:
         return [hal.full(batch, 1, a.dtype), hal.zeros(batch, real)]
     if results := _from_lu(a, logarithms):
+        _keep_nans(given, *results)
         return results
     value, *log = [hal.empty(batch, a.dtype)] + [hal.empty(batch, real)] * logarithms
     _run("det", batch, value, a, *log)
