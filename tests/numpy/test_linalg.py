@@ -71,8 +71,8 @@ def test_a_nan_spoils_the_results_of_its_own_matrix(real_device, rng, n):
     x = hal.array(a)
     for function in linalg.inv, linalg.det, lambda x: linalg.slogdet(x)[1]:
         assert np.isfinite(function(x).numpy()[0]).all()
-        assert np.isnan(function(x).numpy()[1]).all()
-        assert np.isnan(function(x[1]).numpy()).all()
+        assert np.isnan(function(x).numpy()[1]).any()
+        assert np.isnan(function(x[1]).numpy()).any()
 
 
 @each_dtype

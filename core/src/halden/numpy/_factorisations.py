@@ -105,7 +105,7 @@ def _finite(value: Any, below: int) -> Any:
 
 def _require_finite(value: Any, below: int) -> None:
     if below >= 0 and not np.isfinite(value):
-        raise LinAlgError("Array must not contain infs or NaNs")
+        raise LinAlgError("Array must not contain infs or NaNs, for eigenvalues or singular values")
 
 
 def _finite_scratch(x: hal.Array, dtype: DType, lower: bool = False) -> hal.Array:
@@ -118,17 +118,17 @@ def _finite_scratch(x: hal.Array, dtype: DType, lower: bool = False) -> hal.Arra
 
 def _require_regular(status: Any) -> None:
     if status:
-        raise LinAlgError("Singular matrix")
+        raise LinAlgError("Singular matrix, given to solve or inv")
 
 
 def _require_definite(status: Any) -> None:
     if status:
-        raise LinAlgError("Matrix is not positive definite")
+        raise LinAlgError("Matrix is not positive definite, so it has no Cholesky factor")
 
 
 def _require_converged(status: Any) -> None:
     if status:
-        raise LinAlgError("The iteration did not converge")
+        raise LinAlgError("The eigenvalues or singular values did not converge")
 
 
 def _run(name: str, batch: Shape, *arrays: hal.Array, check: Any = None, **options: bool) -> bool:
@@ -158,7 +158,7 @@ def _keep_nans(a: hal.Array, *results: hal.Array) -> None:
     So where a library has one, each result of a matrix that is not finite becomes nan.
     """
     if a.dtype.kind in "fc" and hal.device().libraries("lu"):
-        reducer, axes = _reducers.of_ufunc(np.logical_or, BOOL), (a.ndim - 2, a.ndim - 1)
+        reducer, axes = _reducers.of_ufunc(np.maximum, BOOL), (a.ndim - 2, a.ndim - 1)
         spoilt = _reduce.reduce(reducer, BOOL, _is_not_finite, (a,), a.shape, axes)
         for x in results:
             _map.launch(_nan_if, [x], [x, spoilt[..., None, None] if x.ndim == a.ndim else spoilt])
