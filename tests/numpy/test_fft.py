@@ -70,7 +70,13 @@ def test_lengths_and_norms(either, rng, norm):
     for name in "fftn", "ifftn", "rfftn", "irfftn", "fft2", "ifft2", "rfft2", "irfft2":
         a = signal(rng, (4, 3, 5), "float32" if name.startswith("rfft") else "complex64")
         check(name, hal.array(a), a, norm=norm)
-        for s, axes in ((2, 7), (0, 2)), ((-1, 4), (2, 1)), ((5, 4), (1, 1)):
+        check(name, hal.array(a), a, axes=(1, 1), norm=norm)
+        for s, axes in (
+            ((2, 7), (0, 2)),
+            ((-1, 4), (2, 1)),
+            ((5, 4), (1, 1)),
+            ((3, 5, 6), (0, 0, 1)),
+        ):
             check(name, hal.array(a), a, s, axes, norm)
 
 

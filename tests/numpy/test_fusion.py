@@ -386,3 +386,14 @@ def test_methods_and_nested_calls(cpu, a, kernels):
     assert (count, Counter.add.__name__, Counter.add.__doc__) == (1, "add", "Adds ones.")
     with pytest.raises(TypeError, match="takes a function"):
         hal.fuse(3)
+
+
+def test_a_kernel_cannot_call_a_fused_function(cpu):
+    double = hal.fuse(lambda x: 2 * x)
+
+    @hal.kernel
+    def call(x):
+        x[0] = double(x[0])
+
+    with pytest.raises(hal.CompileError, match=r"cannot call double\(\)(?s:.*)from the host"):
+        call(hal.zeros(1), over=1)

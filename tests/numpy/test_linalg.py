@@ -131,9 +131,20 @@ def test_what_is_made_of_them(cpu, rng):
     for shape, b in ((9, 4), numbers(rng, 9)), ((3, 4), numbers(rng, (3, 2))):
         m = numbers(rng, shape)
         ours, theirs = linalg.lstsq(hal.array(m), hal.array(b)), np.linalg.lstsq(m, b)
-        assert int(ours[2]) == theirs[2]
+        assert_same(ours[2], theirs[2])
         for number in 0, 1, 3:
             assert_near(ours[number], theirs[number])
+    assert_same(linalg.matrix_rank(hal.array([np.nan, 1.0])), 1)
+
+
+@pytest.mark.parametrize("rcond", [None, 0, -1, 2, 0.1])
+def test_least_squares_cuts_the_rank_where_numpy_does(cpu, rcond):
+    t = np.linspace(0, 1, 100_000, dtype="float32")
+    line, tiny = np.stack([t * 0 + 1, t + 10], 1), np.diag(np.float32([1, 1e-20]))
+    for a, b in (line, 2 * t + 1), (tiny, np.ones(2, "float32")):
+        ours, theirs = linalg.lstsq(hal.array(a), hal.array(b), rcond), np.linalg.lstsq(a, b, rcond)
+        assert_near(ours[0], theirs[0])
+        assert_same(ours[2], theirs[2])
 
 
 def test_integers_become_float64_and_mixed_dtypes_promote(cpu):
@@ -171,13 +182,14 @@ def test_a_matrix_that_fails_raises_numpys_error_at_the_next_wait(device, gate, 
     good = np.tile(np.eye(3, dtype="float32"), (count, 1, 1))
     for number, (function, corner, words) in enumerate(FAILURES, 1):
         bad = good.copy()
-        bad[-1, 2, 2] = corner
+        bad[count * 2 // 3, 2, 2] = corner
         x = hal.array(bad)
         hal.queue().wait(gate, number)
         function(x)
         gate.signal(number)
         with pytest.raises(np.linalg.LinAlgError, match=words) as caught:
             hal.synchronize(timeout=PATIENCE)
+        assert caught.value.work_item[0] == count * 2 // 3 or not np.isfinite(corner)
         assert isinstance(pickle.loads(pickle.dumps(caught.value)), linalg.LinAlgError)
         assert_same(linalg.inv(hal.array(good)), good)
 

@@ -97,6 +97,21 @@ def test_other_operands_are_copied_for_it(device, with_blas, rng, tmp_path):
     assert_same(hal.array(a) @ repeated, a @ np.broadcast_to(b[0, 0], (20, 5)))
 
 
+def test_what_is_broadcast_is_never_spelt_out_for_a_library(device, with_blas):
+    limit = device.allocator.stats().live + (50 << 20)
+    for left, within, right, dtype in [
+        ((6000,), (6000, 6000), (6000,), "float32"),
+        ((64, 64), (4000, 64, 64), (64, 1), "int8"),
+        ((100, 1, 64, 64), (100, 1, 64, 64), (1, 100, 64, 1), "float32"),
+    ]:
+        x, y = xp.broadcast_to(xp.ones(left, dtype), within), xp.ones(right, "float32")
+        device.allocator.limit = limit
+        try:
+            assert ((x @ y).numpy(timeout=PATIENCE) == within[-1]).all()
+        finally:
+            device.allocator.limit = None
+
+
 def test_a_fused_function_may_hold_a_product(cpu, rng):
     a = whole(rng, (20, 20), bound=9)
     for _ in range(2):

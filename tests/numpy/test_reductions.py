@@ -1,5 +1,6 @@
 """Reductions and scans give NumPy's results, accurately, and the same on every run."""
 
+import functools
 import math
 
 import numpy as np
@@ -163,3 +164,12 @@ def test_a_running_sum_of_bools_does_not_wrap(cpu):
 
 def test_a_nan_is_greater_than_infinity(device):
     assert_same(xp.argmax(xp.asarray([4, xp.nan, xp.inf], dtype=xp.float32)), np.int64(1))
+
+
+def test_a_function_that_wraps_one_of_the_librarys_is_still_the_users(cpu):
+    @functools.wraps(xp.maximum)
+    def add(a, b):
+        return a + b + extra
+
+    for extra in 2.0, 5.0:
+        assert float(xp.reduce(add, xp.ones(2), 0.0)) == 2 + 2 * extra

@@ -183,7 +183,7 @@ def arrays(*shapes, dtype="float32"):
         ("matmul", lambda: arrays((2, 2), (2, 3), (4, 2)), {}, ValueError, r"b of shape \(4, 2\)"),
         ("matmul", lambda: arrays((5, 2, 2), (2, 3), (3, 2)), {}, ValueError, "does not take"),
         ("matmul", lambda: arrays(2, 2, 2), {}, ValueError, "does not take"),
-        ("matmul", lambda: arrays((2, 2)) * 3, {}, ValueError, "overlaps another operand"),
+        ("matmul", lambda: arrays((40, 40)) * 3, {}, ValueError, "overlaps another operand"),
         (
             "matmul",
             lambda: [x.T for x in arrays(*[(2, 2)] * 3)],
@@ -259,3 +259,36 @@ def test_exit_waits_for_a_thread_that_is_inside_a_library(run_child):
     """
     done = run_child(source)
     assert (done.stdout, done.stderr) == ("left\n", "")
+
+
+def test_a_fork_waits_for_a_routine_on_the_host(run_child):
+    source = """
+        import os, threading
+        import halden as hal
+        from halden.backend.libraries import HostPlan, Library
+        from halden.runtime.base import registry
+
+        entered, forking, forked, seen = threading.Event(), threading.Event(), threading.Event(), []
+        os.register_at_fork(before=forking.set)
+
+        def run(out, x):
+            entered.set()
+            forking.wait()
+            seen.append(forked.wait(0.1))
+
+        class Slow(Library):
+            def sort(self, out, x, descending):
+                return HostPlan(run)
+
+        registry.find("cpu").libraries = {"slow": registry.OfferedLibrary("slow", Slow)}
+        with hal.use("cpu"):
+            hal.queue().routine("sort", hal.zeros((1, 4)), hal.zeros((1, 4)), descending=False)
+            entered.wait()
+            if not (child := os.fork()):
+                os._exit(0)
+            forked.set()
+            os.waitpid(child, 0)
+            hal.synchronize()
+        print(seen)
+    """
+    assert run_child(source).stdout == "[False]\n"

@@ -104,7 +104,7 @@ def gemm(
     factors = [np.frombuffer(ctypes.string_at(at, scalar.itemsize), scalar) for at in (alpha, beta)]
     assert factors == [1, 0]
     if handle.workspace[1]:
-        mem.spoil(handle.workspace[0], "u1", handle.workspace[1])
+        mem.spoil(sum(handle.workspace) - 256, "u1", 256)
     a, b = read(ap, transa, m, k, lda, stridea), read(bp, transb, k, n, ldb, strideb)
     mem.strided(cp, t, (batchcount, m, n), (stridec, 1, ldc))[:] = a.astype(scalar) @ b.astype(
         scalar
@@ -140,7 +140,7 @@ def execute(kind, mem, plan, idata, odata, direction=None):
 
     assert kind == plan.type
     mem.spoil(plan.area, "u1", WORK)
-    x = view(idata, kind[0], plan.inembed, plan.istride, plan.idist, False)
+    x = view(idata, kind[0], plan.inembed, plan.istride, plan.idist, True)
     out = view(odata, kind[2], plan.onembed, plan.ostride, plan.odist, True)
     axes = range(1, x.ndim)
     if direction == hipfft.HIPFFT_BACKWARD:
@@ -149,6 +149,7 @@ def execute(kind, mem, plan, idata, odata, direction=None):
         out[:] = np.fft.irfftn(x, plan.n, axes, "forward")
     else:
         out[:] = (np.fft.fftn if direction else np.fft.rfftn)(x, axes=axes)
+    x[:] = np.nan  # As rocFFT may do.
 
 
 def routine(name, t):

@@ -16,16 +16,29 @@ _MATRIX_SECONDS, _STEP_SECONDS = 1e-6, 1e-10
 
 
 def _reporting(factorise: Callable[..., None]) -> Callable[..., None]:
-    """NumPy does not say which matrix has failed, so all are marked, and none holds a result."""
+    """NumPy does not say which matrix has failed, so the first is found by halving the stack.
+
+    It and those after it hold nans.
+    """
+
+    def succeeds(arrays: tuple[_Array, ...], part: slice) -> bool:
+        try:
+            factorise(*[array[part] for array in arrays])
+        except np.linalg.LinAlgError:
+            return False
+        return True
 
     def run(status: _Array, *arrays: _Array) -> None:
-        try:
-            factorise(*arrays)
-            status[...] = 0
-        except np.linalg.LinAlgError:
-            status[...] = 1
-            for array in arrays:
-                array[...] = np.nan
+        status[...] = 0
+        if succeeds(arrays, slice(None)):
+            return
+        low, high = 0, len(status)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if succeeds(arrays, slice(low, middle)) else (low, middle)
+        status[low] = 1
+        for array in arrays:
+            array[low:] = np.nan
 
     return run
 

@@ -89,8 +89,9 @@ class Library:
 
     The matrices of a factorisation are a stack with one leading axis, of float32, float64,
     complex64 or complex128. Each lies column by column, as LAPACK has it, and the routine may
-    overwrite them. It must set each matrix's int32 in `status`: zero, or anything else for a
-    matrix that is singular, is not positive definite or does not converge.
+    overwrite them. It must set each matrix's int32 in `status`: to zero, or to anything else for a
+    matrix that is singular, is not positive definite or does not converge. It need not compute
+    the matrices that follow such a one.
     """
 
     def __init__(self, device: Device, stream: Stream) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import halden as hal
-from halden.numpy import _axes, _dtypes, _fourier_passes, _map
+from halden.numpy import _axes, _dtypes, _elementwise, _fourier_passes, _map
 from halden.numpy._axes import Shape
 from halden.numpy._manipulation import moveaxis
 from halden.numpy._operands import this_thread
@@ -21,15 +21,11 @@ def with_length(shape: Shape, axis: int, n: int) -> Shape:
     return *shape[:axis], n, *shape[axis + 1 :]
 
 
-def _scaled(value: Any, scale: Any) -> Any:
-    return value * scale
-
-
 def _rescale(out: hal.Array, scale: float) -> hal.Array:
     """The parts of complex numbers are scaled apart, so that an infinity makes no nan."""
     if scale != 1:
         parts = out.reshape(-1).view(_dtypes.part(out.dtype))
-        _map.launch(_scaled, [parts], [parts, parts.dtype.type(scale)])
+        _map.launch(_fourier_passes.product, [parts], [parts, parts.dtype.type(scale)])
     return out
 
 
@@ -106,10 +102,6 @@ def _symmetric(value: Any, k: int, n: int) -> Any:
     return value.dtype.type(value.real) if k == 0 or 2 * k == n else value
 
 
-def _conjugate(value: Any) -> Any:
-    return np.conj(value)
-
-
 def to_real(x: hal.Array, axis: int, n: int, scale: float) -> hal.Array:
     """The inverse of `from_real`, for `n` numbers."""
     out, half = hal.empty(with_length(x.shape, axis, n), _dtypes.part(x.dtype)), x.shape[axis]
@@ -122,6 +114,6 @@ def to_real(x: hal.Array, axis: int, n: int, scale: float) -> hal.Array:
     whole = hal.empty(out.shape, x.dtype)
     _map.launch(_symmetric, [whole[along(axis, slice(half))]], [x, places, n])
     mirrored = x[along(axis, slice(n - half, 0, -1))]
-    _map.launch(_conjugate, [whole[along(axis, slice(half, n))]], [mirrored])
+    _elementwise.conj(mirrored, out=whole[along(axis, slice(half, n))])
     _map.launch(_map.copy, [out], [transform(whole, (axis,), True, scale)])
     return out

@@ -218,7 +218,7 @@ def _chirped(value: Any, k: int, n: int, quarter: Any, sign: Any, scale: Any) ->
     return real + 1j * imag
 
 
-def _product(a: Any, b: Any) -> Any:
+def product(a: Any, b: Any) -> Any:
     return a * b
 
 
@@ -239,7 +239,7 @@ def _bluestein(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Arra
     chirp(window[:n], x.dtype.type(1), -sign)
     hal.queue().copy(window[padded - n + 1 :], window[n - 1 : 0 : -1])
     signal = _by_passes(signal, (axis,), False, 1)
-    _map.launch(_product, [signal], [signal, _by_passes(window, (0,), False, 1 / padded)])
+    _map.launch(product, [signal], [signal, _by_passes(window, (0,), False, 1 / padded)])
     signal, out = _by_passes(signal, (axis,), True, 1), hal.empty(x.shape, x.dtype)
     chirp(out, signal[start], sign, scale)
     return out

@@ -30,6 +30,8 @@ _LEAST_WORK, _LEAST_SIDE = 1 << 21, 16
 _LEAST_RUN = 2048
 #: Up to this many terms, one item adds them in order about as well as a tree would.
 _SHORT_SUM = 128
+#: Copies for a library may take this many times the memory of the operands and the result.
+_MOST_GROWTH = 3
 
 
 @functools.cache
@@ -184,28 +186,42 @@ def _routine(a: hal.Array, b: hal.Array) -> _shortcuts.Routine:
 
 
 def _suits_blas(x: hal.Array) -> bool:
-    """Whether its matrices lie in rows or in columns, which neither repeat nor go backwards."""
-    steps = [step for n, step in zip(x.shape[-2:], x.strides[-2:], strict=True) if n > 1]
-    return min(x.strides) >= 0 and min(steps, default=x.itemsize) == x.itemsize
+    """Whether its matrices lie in rows or in columns, which neither overlap nor go backwards."""
+    axes = zip(x.strides[-2:], x.shape[-2:], strict=True)
+    (step, extent), *outer = sorted(axis for axis in axes if axis[1] > 1) or [(x.itemsize, 1)]
+    apart = step == x.itemsize and outer[0][0] >= step * extent if outer else step > 0
+    return apart and min(x.strides) >= 0
+
+
+def _distinct(x: hal.Array) -> hal.Array:
+    """Without the repeats of broadcasting."""
+    return x[tuple(slice(None if stride else 1) for stride in x.strides)]
+
+
+def _copied(x: hal.Array, dtype: DType) -> hal.Array:
+    """What was broadcast still is."""
+    out = hal.empty((own := _distinct(x)).shape, dtype)
+    _map.launch(_map.copy, [out], [own])
+    return broadcast_to(out, x.shape)
 
 
 def _by_library(given_a: hal.Array, given_b: hal.Array) -> hal.Array | None:
     """Tries the operands as they are, and then copies of those that BLAS cannot take."""
     dtype = _dtypes.promoted(given_a, given_b)
-    a, b = _map.converted(given_a, dtype), _map.converted(given_b, dtype)
+    a, b = (x if x.dtype == dtype else _copied(x, dtype) for x in (given_a, given_b))
     call = _routine(a, b)
     out = call.attempt((a, b))
     if out is not None and this_thread.steps is not None:
         this_thread.steps.append(_shortcuts.Step(out, (a, b), call.run, call))
     if out is not None or kind_of(dtype) not in "fc":
         return out
-    copies = [x if _suits_blas(x) else hal.array(x) for x in (a, b)]
-    if len(_windows(*copies)[0][0]) > 3:
-        batch = _batch(a, b)
-        copies = [
-            _map.contiguous(broadcast_to(x, batch + x.shape[-2:])) if x.ndim > 2 else x
-            for x in copies
-        ]
+    copies = [x if _suits_blas(x) or 0 in x.strides[-2:] else _copied(x, dtype) for x in (a, b)]
+    if len(shape := _windows(*copies)[0][0]) > 3:
+        # Stacks get one stride each, unless their repeats would take more memory than all else.
+        batch, room = _batch(a, b), math.prod(shape) + _distinct(a).size + _distinct(b).size
+        whole = [broadcast_to(x, batch + x.shape[-2:]) if x.ndim > 2 else x for x in copies]
+        if sum(x.size for x in whole) <= _MOST_GROWTH * room:
+            copies = list(map(_map.contiguous, whole))
     return None if copies[0] is a and copies[1] is b else _routine(*copies).attempt(tuple(copies))
 
 

@@ -297,7 +297,9 @@ def _with_initial(name: str, function: Any, x: hal.Array, initial: Any) -> tuple
     if np.ndim(initial):
         raise ValueError(f"initial must be one number, not an array of shape {np.shape(initial)}")
     dtype = _dtypes.promoted(x, initial)
-    return dtype, (getattr(function, "ufunc", function), dtype.type(initial))
+    # A function that only wraps one of ours has been given its attributes too.
+    own = function if hasattr(function, "__wrapped__") else getattr(function, "ufunc", function)
+    return dtype, (own, dtype.type(initial))
 
 
 @placed

@@ -69,7 +69,7 @@ def _fitted(x: hal.Array, dtype: DType, axes: Shape, lengths: Sequence[int]) -> 
 
 def _axes_and_lengths(x: hal.Array, s: _Ints, axes: _Ints) -> tuple[Shape, list[int | None]]:
     """None stands for a length that was not given, and -1 for that of the array."""
-    given = None if s is None else as_shape(s)
+    given = None if s is None else list(s) if np.iterable(s) else [s]
     if axes is None:
         axes = range(-(x.ndim if given is None else len(given)), 0)
     chosen = tuple(normalize_axis_index(axis, x.ndim) for axis in as_shape(axes))
@@ -83,10 +83,10 @@ def _axes_and_lengths(x: hal.Array, s: _Ints, axes: _Ints) -> tuple[Shape, list[
 def _complex(
     x: hal.Array, dtype: DType, axes: Shape, given: Sequence[Any], norm: _Norm, inverse: bool
 ) -> hal.Array:
-    if len(set(axes)) < len(axes):  # As in NumPy, it is transformed once for each mention.
-        x = _complex(x, dtype, axes[1:], given[1:], norm, inverse)
-        axes, given = axes[:1], given[:1]
     lengths = [_points(n, x.shape[axis]) for axis, n in zip(axes, given, strict=True)]
+    if len(set(axes)) < len(axes):  # As in NumPy, it is transformed once for each mention.
+        x = _complex(x, dtype, axes[1:], lengths[1:], norm, inverse)
+        axes, lengths = axes[:1], lengths[:1]
     scale = _scale(norm, math.prod(lengths), inverse)
     return _fourier.transform(_fitted(x, dtype, axes, lengths), axes, inverse, scale)
 
@@ -160,6 +160,7 @@ def rfftn(x: Any, /, s: _Ints = None, axes: _Ints = None, norm: _Norm = None) ->
     """`rfft` along the last of the axes, and `fft` along the others."""
     x = as_array(x)
     chosen, lengths = _with_a_last("rfftn", x, s, axes)
+    lengths = [_points(n, x.shape[axis]) for axis, n in zip(chosen, lengths, strict=True)]
     x = _real("rfftn", x, lengths[-1], chosen[-1], norm)
     return _complex(x, x.dtype, chosen[:-1], lengths[:-1], norm, False) if chosen[:-1] else x
 
@@ -169,9 +170,10 @@ def irfftn(x: Any, /, s: _Ints = None, axes: _Ints = None, norm: _Norm = None) -
     """The inverse of `rfftn`. `s` has the lengths of the result."""
     x, dtype = _numbers("irfftn", x)
     chosen, lengths = _with_a_last("irfftn", x, s, axes)
-    if chosen[:-1]:
-        x = _complex(x, dtype, chosen[:-1], lengths[:-1], norm, True)
-    return _hermitian("irfftn", x, lengths[-1], chosen[-1], norm, True)
+    last = _points(lengths[-1], 2 * (x.shape[chosen[-1]] - 1))
+    if chosen[:-1]:  # NumPy takes these from the first on, which matters if one is repeated.
+        x = _complex(x, dtype, chosen[-2::-1], lengths[-2::-1], norm, True)
+    return _hermitian("irfftn", x, last, chosen[-1], norm, True)
 
 
 def fft2(x: Any, /, s: _Ints = None, axes: _Ints = (-2, -1), norm: _Norm = None) -> hal.Array:

@@ -182,8 +182,10 @@ def matrix_rank(x: Any, /, tol: Any = None, *, rtol: Any = None) -> hal.Array:
     if tol is not None and rtol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
     x = as_array(x)
-    s = svdvals(x if x.ndim > 1 else x.reshape(1, -1))
-    above = _significant(s, x.shape or (1,), rtol) if tol is None else s > as_array(tol)[..., None]
+    if x.ndim < 2:
+        return _map.converted(_statistics.any(x), _dtypes.INT64)
+    s = svdvals(x)
+    above = _significant(s, x.shape, rtol) if tol is None else s > as_array(tol)[..., None]
     return _statistics.count_nonzero(above, -1)
 
 
@@ -214,13 +216,21 @@ def lstsq(x1: Any, x2: Any, /, rcond: float | None = None) -> tuple[hal.Array, .
     a, b = matrices(x1), as_array(x2)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise LinAlgError(f"Incompatible dimensions: {a.shape} and {b.shape}")
+    # NumPy solves in double precision, and by default cuts the rank by that one's epsilon.
     dtype = working_dtype("lstsq", a, b)
-    a, columns = (_map.converted(x, dtype) for x in (a, b[:, None] if b.ndim == 1 else b))
+    wide = _dtypes.supported(np.result_type(dtype, np.float64))
+    eps = _dtypes.finfo(wide).eps
+    if rcond is None:
+        rcond = eps * max(a.shape) if eps < _dtypes.finfo(np.float32).eps else eps * min(a.shape)
+    elif not 0 < rcond < 1:
+        rcond = eps / 2
+    a, columns = (_map.converted(x, wide) for x in (a, b[:, None] if b.ndim == 1 else b))
     u, s, vh = svd(a, full_matrices=False)
-    kept = _significant(s, a.shape, _dtypes.finfo(dtype).eps if (rcond or 0) < 0 else rcond)
+    kept = _significant(s, a.shape, rcond)
     weights = _map.elementwise(_reciprocal, s.dtype, s, kept)
     x = matmul(_adjoint(vh), weights[:, None] * matmul(_adjoint(u), columns))
-    rank, residuals = _statistics.count_nonzero(kept), hal.empty(0, s.dtype)
+    rank, residuals = _statistics.sum(kept, dtype=np.int32), hal.empty(0, s.dtype)
     if len(a) > len(x) and rank == len(x):
         residuals = vector_norm(columns - matmul(a, x), axis=0) ** 2
-    return x[:, 0] if b.ndim == 1 else x, residuals, rank, s
+    x, real = _map.converted(x[:, 0] if b.ndim == 1 else x, dtype), _dtypes.part(dtype)
+    return x, _map.converted(residuals, real), rank, _map.converted(s, real)

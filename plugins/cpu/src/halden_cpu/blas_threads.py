@@ -30,23 +30,13 @@ def controller() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-#: The limits in force, which a child that is forked meanwhile must lift for itself.
-_limiters: list[Any] = []
-
-
 @contextlib.contextmanager
 def _limited(threads: int) -> Iterator[None]:
     """Zero leaves BLAS alone. Some builds have one count for the process, some for each thread."""
     libraries = controller().lib_controllers if threads else ()
-    if not any((library.num_threads or 0) > threads for library in libraries):
+    lower = any((library.num_threads or 0) > threads for library in libraries)
+    with controller().limit(limits=threads) if lower else contextlib.nullcontext():
         yield
-        return
-    with controller().limit(limits=threads) as limiter:
-        _limiters.append(limiter)
-        try:
-            yield
-        finally:
-            _limiters.remove(limiter)
 
 
 def _attempt(part: Callable[[], object], blas_threads: int) -> BaseException | None:
@@ -86,8 +76,6 @@ class _Threads:
 def _start_afresh() -> None:
     global _threads
     _threads = _Threads()
-    while _limiters:
-        _limiters.pop().restore_original_limits()
 
 
 _threads = _Threads()

@@ -88,6 +88,7 @@ class CuBlas(_OnCuda, Blas):
 
 class CuFft(_OnCuda, Fft):
     names = "cufft", "cufft"
+    keeps_input = True
 
 
 class CuSolver(_OnCuda, Solver):

@@ -59,14 +59,16 @@ class Blas(BoundLibrary):
             return None
         (rows, k), columns = a.shape[-2:], b.shape[-1]
         count, work = out.size // (rows * columns), rows * k * columns
+        little = len(out.shape) == 2 and work <= _LEAST_WORK and k <= _LEAST_SUM
+        if little or (work <= _TINY_WORK and count >= _MANY):
+            return None
         steps = [each.strides[batch[0]] if batch else 0 for each in (b, a, out)]
         if min(steps) < 0 or max(rows, k, columns, count, first[1], second[1]) > MAX_INT:
             return None
         operations = [self.binding.constant("OP_N" if x[0] else "OP_T") for x in (first, second)]
         head = self.handle, *operations, columns, rows, k
         gemm = self._gemm(out.dtype, head, (first[1], second[1], columns), steps, count)
-        little = len(out.shape) == 2 and work <= _LEAST_WORK and k <= _LEAST_SUM
-        if gemm is None or little or (work <= _TINY_WORK and count >= _MANY):
+        if gemm is None:
             return None
         size = 1 << ((a.size + b.size + out.size) * 4).bit_length()
         size = min(max(size, _LEAST_WORKSPACE), _MOST_WORKSPACE)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+from typing import ClassVar
 
 import numpy as np
 
 from halden.backend.gpu_libraries.binding import BoundLibrary
+from halden.backend.gpu_libraries.workspace import parts
+from halden.backend.interfaces import Copy
 from halden.backend.libraries import Operand, StreamPlan
 from halden.errors import UnsupportedError
 
@@ -45,6 +48,9 @@ def _batch(x: Operand, axes: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 class Fft(BoundLibrary):
+    #: Whether only the inverse real transform may overwrite its input. If not, each gets a copy.
+    keeps_input: ClassVar[bool] = False
+
     def fft(
         self, out: Operand, x: Operand, *, axes: tuple[int, ...], inverse: bool
     ) -> StreamPlan | None:
@@ -65,6 +71,10 @@ class Fft(BoundLibrary):
         aligned = min(x.alignment, out.alignment) >= max(x.dtype.itemsize, out.dtype.itemsize)
         if not (source and target and sources and targets and aligned) or len(axes) > _MAX_RANK:
             return None
+        span = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.strides, strict=True))
+        copied = 0 if self.keeps_input or out.dtype.kind != "c" else span * x.dtype.itemsize
+        if copied and span > 2 * x.size:
+            return None
         lengths = [max(x.shape[axis], out.shape[axis]) for axis in axes]
         tables = np.array([lengths, source[0], target[0]], np.longlong)
         n, inembed, onembed = (row.ctypes.data for row in tables)
@@ -83,9 +93,13 @@ class Fft(BoundLibrary):
             raise
         lend, execute = self.binding.function("SetWorkArea"), self.binding.function(f"Exec{kind}")
 
+        _, copy, size = parts(size, copied)
+
         def launch(out: int, x: int, workspace: int = 0) -> None:
             if workspace:
                 lend(handle, workspace)
-            execute(handle, x, out, *direction)
+            if copied:
+                self.stream.execute(Copy(workspace + copy, x, copied))
+            execute(handle, workspace + copy if copied else x, out, *direction)
 
         return self.plan(launch, size, close=close)

@@ -49,6 +49,7 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
     check_length,
+    home_of,
     is_none,
     kind_of,
 )
@@ -250,7 +251,8 @@ def _is_foreign(function: FunctionType | type) -> bool:
 
 
 def _is_array_library(function: object) -> bool:
-    return f"{getattr(function, '__module__', '')}.".startswith("halden.numpy.")
+    """What `hal.fuse` gives is written in the seam."""
+    return f"{home_of(function)}.".startswith(("halden.numpy.", "halden.runtime.api.seam."))
 
 
 def _check_arguments(

@@ -22,6 +22,7 @@ from halden.compiler.frontend.values import (
     Tuple,
     Value,
     check_length,
+    home_of,
     is_prelude,
     kind_of,
     literal,
@@ -100,8 +101,7 @@ def _own_names(record: Any) -> tuple[str, ...]:
 
 def _is_fixed(definition: object) -> bool:
     """Whether a function or a class is halden's own, so that no launch need check on it."""
-    module = str(getattr(definition, "__module__", ""))
-    return is_prelude(definition) or module.startswith("halden.numpy.")
+    return is_prelude(definition) or home_of(definition).startswith("halden.numpy.")
 
 
 def _may_change(cls: type) -> bool:

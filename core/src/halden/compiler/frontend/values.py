@@ -359,6 +359,14 @@ class Scope:
         return cls(function.__code__.co_name, node, source, function, variables(node), {})
 
 
+def home_of(definition: object) -> str:
+    """The module that a function or class is written in. `functools.wraps` changes `__module__`."""
+    names = getattr(definition, "__globals__", None)
+    return str(
+        names.get("__name__") if type(names) is dict else getattr(definition, "__module__", "")
+    )
+
+
 def is_prelude(definition: object) -> bool:
     """Whether a function or a class is part of the language, so that it never changes."""
     return str(getattr(definition, "__module__", "")).startswith("halden.compiler.prelude.")

@@ -19,3 +19,9 @@ def renew_in_child(lock: Any, wait: bool = False) -> None:
         in_child(lock._at_fork_reinit)
         if wait:
             os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+
+
+def in_parent(before: Callable[[], object], after: Callable[[], object]) -> None:
+    """Brackets each fork, outside the actions and locks that were given earlier."""
+    if _CAN_FORK:
+        os.register_at_fork(before=before, after_in_parent=after)

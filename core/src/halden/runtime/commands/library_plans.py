@@ -49,7 +49,7 @@ def _open_on(stream: StreamState, offered: OfferedLibrary) -> _OpenLibrary:
         return found
 
 
-class Routine:
+class PlannedCall:
     """A plan, with all that its calls share. `plan` is None if every library has declined."""
 
     def __init__(self, name: str, plan: Plan | None, label: Label, owner: object) -> None:
@@ -77,7 +77,7 @@ class PlanCache:
 
     def __init__(self, stream: StreamState) -> None:
         self._stream = stream
-        self.known: dict[Any, Routine] = {}
+        self.known: dict[Any, PlannedCall] = {}
         self._libraries: dict[OfferedLibrary, _OpenLibrary] = {}
 
     def learn(
@@ -87,7 +87,7 @@ class PlanCache:
         layouts: Sequence[Layout],
         addresses: Sequence[int],
         options: Mapping[str, Any],
-    ) -> Routine:
+    ) -> PlannedCall:
         routine_signatures.check(name, layouts, options)
         routine = self._plan(name, list(map(_operand, layouts, addresses)), options)
         known = self.known.copy()
@@ -97,7 +97,7 @@ class PlanCache:
         self.known[key] = routine
         return routine
 
-    def _plan(self, name: str, operands: list[Any], options: Mapping[str, Any]) -> Routine:
+    def _plan(self, name: str, operands: list[Any], options: Mapping[str, Any]) -> PlannedCall:
         device = self._stream.device
         for offered in offering(device, name) if all(operands) else ():
             if offered not in self._libraries:
@@ -114,11 +114,13 @@ class PlanCache:
                 formal.name: f"{operand.dtype} {operand.shape}"
                 for formal, operand in zip(formals, operands, strict=False)
             }
-            routine = Routine(name, plan, Label("library", f"{offered.name}.{name}", args), opened)
+            routine = PlannedCall(
+                name, plan, Label("library", f"{offered.name}.{name}", args), opened
+            )
             if routine.close:
                 after_last_use(device, routine, functools.partial(_close, routine.close, opened))
             return routine
-        return Routine(name, None, Label("library", name), None)
+        return PlannedCall(name, None, Label("library", name), None)
 
 
 def _close(close: Any, opened: _OpenLibrary) -> None:

@@ -1,6 +1,7 @@
 """The calls of libraries that need a thread: those on the host, and those that may block."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from halden.backend.libraries import HostPlan, StreamPlan
 from halden.errors import DeviceLostError
+from halden.locks import guard_lock
 from halden.runtime.base import fork
 from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import array_interface
@@ -17,7 +19,7 @@ from halden.runtime.base.mapped import as_numpy
 from halden.runtime.base.process import LOCK
 from halden.runtime.base.waiting import FOREVER, Deadline
 from halden.runtime.commands import transfer
-from halden.runtime.commands.library_plans import Routine
+from halden.runtime.commands.library_plans import PlannedCall
 from halden.runtime.ordering import scheduler, tracer
 from halden.runtime.ordering.operation import Operation
 from halden.runtime.ordering.queue_state import QueueState
@@ -28,10 +30,25 @@ from halden.runtime.ordering.work import HostCall
 _BRIEF_SECONDS = 1e-4
 #: One entry for each thread that is inside a library.
 _inside: list[None] = []
+#: The threads among those that run a routine on the host, and the lock that a new one must pass.
+_on_host: set[int] = set()
+_gate = guard_lock(threading.RLock())
+
+
+def _before_fork() -> None:
+    """OpenBLAS ends its threads at a fork, and a call that was using them then never returns."""
+    _gate.acquire()
+    while _on_host - {threading.get_ident()}:
+        time.sleep(0.002)
+
+
 fork.in_child(_inside.clear)
+fork.in_child(_on_host.clear)
+fork.renew_in_child(_gate)
+fork.in_parent(_before_fork, _gate.release)
 
 
-def submit_to_thread(queue: QueueState, routine: Routine, uses: Sequence[Use]) -> None:
+def submit_to_thread(queue: QueueState, routine: PlannedCall, uses: Sequence[Use]) -> None:
     plan, device = routine.plan, queue.device
     if isinstance(plan, StreamPlan):
         scheduler.submit(_BlockingLaunch(queue, uses, routine, plan))
@@ -63,12 +80,23 @@ def _enter(device: DeviceState, function: Callable[..., object], arguments: Sequ
         _inside.pop()
 
 
+def _run_on_host(device: DeviceState, plan: HostPlan, arrays: Sequence[NDArray[Any]]) -> None:
+    try:
+        with _gate:
+            _on_host.add(threading.get_ident())
+        _enter(device, plan.run, arrays)
+    finally:
+        _on_host.discard(threading.get_ident())
+
+
 def _in_place(use: Use) -> NDArray[Any]:
     interface = array_interface(use.layout, use.address, not use.writes)
     return as_numpy(interface).view(use.layout.dtype)
 
 
-def _run_on_copies(queue: QueueState, views: list[View], routine: Routine, plan: HostPlan) -> None:
+def _run_on_copies(
+    queue: QueueState, views: list[View], routine: PlannedCall, plan: HostPlan
+) -> None:
     def fetch(view: View, mode: Mode) -> NDArray[Any]:
         layout = view.layout
         if mode is OVERWRITE:
@@ -78,7 +106,7 @@ def _run_on_copies(queue: QueueState, views: list[View], routine: Routine, plan:
         return np.ndarray(layout.shape, layout.dtype, hull, -layout.low, layout.strides)
 
     arrays = list(map(fetch, views, routine.modes))
-    _enter(queue.device, plan.run, arrays)
+    _run_on_host(queue.device, plan, arrays)
     for view, mode, array in zip(views, routine.modes, arrays, strict=False):
         if mode:
             transfer.upload(queue, view.as_bytes(), array.ravel("K").view(np.uint8))
@@ -87,33 +115,36 @@ def _run_on_copies(queue: QueueState, views: list[View], routine: Routine, plan:
 
 class _InPlace(HostCall):
     def __init__(
-        self, queue: QueueState, uses: Sequence[Use], routine: Routine, plan: HostPlan
+        self, queue: QueueState, uses: Sequence[Use], routine: PlannedCall, plan: HostPlan
     ) -> None:
         arrays = list(map(_in_place, uses))
-        # The routine keeps its library open.
-        run = functools.partial(lambda _: _enter(queue.device, plan.run, arrays), routine)
+        run = functools.partial(_run_on_host, queue.device, plan, arrays)
         super().__init__(queue, uses, run, routine.label)
-        self._brief = run if plan.seconds <= _BRIEF_SECONDS else None
+        #: The routine keeps its library open.
+        self._work = [(routine, plan, arrays)]
 
     def try_now(self) -> bool:
-        queue = self.queue
-        if self._brief is None or not (queue.stream.poll(queue.serial) and self.is_clear()):
+        """A fork waits for the scheduler lock, so this needs no gate."""
+        queue, (_, plan, arrays) = self.queue, self._work[0]
+        if plan.seconds > _BRIEF_SECONDS or not (
+            queue.stream.poll(queue.serial) and self.is_clear()
+        ):
             return False
         with tracer.labelled_on_host(self.label, queue):
-            self._brief()
+            _enter(queue.device, plan.run, arrays)
         self.finish()
         return True
 
     def finish(self) -> None:
         super().finish()
-        self._brief = None
+        self._work = []
 
 
 class _BlockingLaunch(Operation):
     """Holds its queue back until another thread has put all of its work on the stream."""
 
     def __init__(
-        self, queue: QueueState, uses: Sequence[Use], routine: Routine, plan: StreamPlan
+        self, queue: QueueState, uses: Sequence[Use], routine: PlannedCall, plan: StreamPlan
     ) -> None:
         super().__init__(queue, uses)
         self._work = [(routine, plan)]
@@ -131,7 +162,7 @@ class _BlockingLaunch(Operation):
         super().finish()
         self._work = []
 
-    def _launch(self, routine: Routine, plan: StreamPlan) -> None:
+    def _launch(self, routine: PlannedCall, plan: StreamPlan) -> None:
         queue = self.queue
         try:
             with tracer.on_device(queue, routine.label):
