@@ -1,7 +1,7 @@
 """Stands in for hipBLAS, hipFFT and hipSOLVER, behind AMD's real bindings. Importing installs it.
 
 Each function gets its arguments under the names in AMD's declaration, so one that is out of place
-gives a wrong result. SciPy's LAPACK does the work, on copies of the rig's memory.
+gives a wrong result. SciPy's LAPACK does the work, on the rig's memory.
 """
 
 import ctypes
@@ -33,39 +33,29 @@ WORK = 37
 handles, numbers = {}, itertools.count(1)
 
 
-class Memory:
-    """Arrays on the device, which are written back when the call ends."""
+def strided(address, dtype, shape, steps):
+    """The simulated device's memory is the host's."""
+    itemsize, span = np.dtype(dtype).itemsize, 1 + np.dot(np.subtract(shape, 1), steps)
+    data = (ctypes.c_char * int(span * itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, data, strides=[step * itemsize for step in steps])
 
-    def __init__(self):
-        self.arrays = []
 
-    def strided(self, address, dtype, shape, steps, writes=True):
-        span = 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
-        flat = np.empty(span, dtype)
-        self._copy(flat.ctypes.data, address, flat.nbytes)
-        self.arrays += [(address, flat)] * writes
-        return np.lib.stride_tricks.as_strided(flat, shape, [s * flat.itemsize for s in steps])
+def vector(address, dtype, n):
+    return strided(address, dtype, (n,), (1,))
 
-    def vector(self, address, dtype, n, writes=True):
-        return self.strided(address, dtype, (n,), (1,), writes)
 
-    def matrix(self, address, dtype, rows, columns, leading):
-        assert leading >= rows
-        return self.strided(address, dtype, (rows, columns), (1, leading))
+def matrix(address, dtype, rows, columns, leading):
+    assert leading >= rows
+    return strided(address, dtype, (rows, columns), (1, leading))
 
-    def table(self, address, count):
-        return self.vector(address, "u8", count, False).tolist()
 
-    def spoil(self, address, dtype, n):
-        assert address % 256 == 0
-        self.vector(address, dtype, n).view("u1")[:] = 0xEE
+def table(address, count):
+    return vector(address, "u8", count).tolist()
 
-    def write_back(self):
-        for address, flat in self.arrays:
-            self._copy(address, flat.ctypes.data, flat.nbytes)
 
-    def _copy(self, dst, src, nbytes):
-        runtime.load().call(hip.hipMemcpy, dst, src, nbytes, hip.hipMemcpyKind.hipMemcpyDefault)
+def spoil(address, dtype, n):
+    assert address % 256 == 0
+    vector(address, dtype, n).view("u1")[:] = 0xEE
 
 
 def create(out):
@@ -74,7 +64,6 @@ def create(out):
 
 
 def gemm(
-    mem,
     t,
     handle,
     transa,
@@ -98,26 +87,24 @@ def gemm(
     def read(address, op, rows, columns, leading, stride):
         assert leading >= (rows if op == "N" else columns)
         steps = (1, leading) if op == "N" else (leading, 1)
-        return mem.strided(address, t, (batchcount, rows, columns), (stride, *steps), False)
+        return strided(address, t, (batchcount, rows, columns), (stride, *steps))
 
     scalar = np.result_type(t, "f") if np.dtype(t).kind != "V" else np.dtype("f")
     factors = [np.frombuffer(ctypes.string_at(at, scalar.itemsize), scalar) for at in (alpha, beta)]
     assert factors == [1, 0]
     if handle.workspace[1]:
-        mem.spoil(sum(handle.workspace) - 256, "u1", 256)
+        spoil(sum(handle.workspace) - 256, "u1", 256)
     a, b = read(ap, transa, m, k, lda, stridea), read(bp, transb, k, n, ldb, strideb)
-    mem.strided(cp, t, (batchcount, m, n), (stridec, 1, ldc))[:] = a.astype(scalar) @ b.astype(
-        scalar
-    )
+    strided(cp, t, (batchcount, m, n), (stridec, 1, ldc))[:] = a.astype(scalar) @ b.astype(scalar)
 
 
-def gemm_ex(mem, a, atype, b, btype, c, ctype, computetype, algo, **rest):
+def gemm_ex(a, atype, b, btype, c, ctype, computetype, algo, **rest):
     assert (btype, ctype, computetype, algo) == (atype, atype, "32F", "DEFAULT")
     dtype = np.float16 if atype == "16F" else importlib.import_module("ml_dtypes").bfloat16
-    gemm(mem, dtype, ap=a, bp=b, cp=c, **rest)
+    gemm(dtype, ap=a, bp=b, cp=c, **rest)
 
 
-def make_plan(mem, plan, rank, n, type, worksize, **layout):
+def make_plan(plan, rank, n, type, worksize, **layout):
     def read(address):
         return list((ctypes.c_longlong * rank).from_address(address))
 
@@ -128,7 +115,7 @@ def make_plan(mem, plan, rank, n, type, worksize, **layout):
 
 
 def execute(kind, mem, plan, idata, odata, direction=None):
-    def view(address, letter, embed, stride, distance, writes):
+    def view(address, letter, embed, stride, distance):
         shape = [
             *plan.n[:-1],
             plan.n[-1] // 2 + 1 if letter in "CZ" and not direction else plan.n[-1],
@@ -136,12 +123,12 @@ def execute(kind, mem, plan, idata, odata, direction=None):
         steps = [stride * int(np.prod(embed[axis + 1 :])) for axis in range(len(shape))]
         assert address % np.dtype("D" if "Z" in kind else "F").itemsize == 0
         dtype = (DTYPES | {"R": "f"})[letter]
-        return mem.strided(address, dtype, (plan.batch, *shape), (distance, *steps), writes)
+        return strided(address, dtype, (plan.batch, *shape), (distance, *steps))
 
     assert kind == plan.type
-    mem.spoil(plan.area, "u1", WORK)
-    x = view(idata, kind[0], plan.inembed, plan.istride, plan.idist, True)
-    out = view(odata, kind[2], plan.onembed, plan.ostride, plan.odist, True)
+    spoil(plan.area, "u1", WORK)
+    x = view(idata, kind[0], plan.inembed, plan.istride, plan.idist)
+    out = view(odata, kind[2], plan.onembed, plan.ostride, plan.odist)
     axes = range(1, x.ndim)
     if direction == hipfft.HIPFFT_BACKWARD:
         out[:] = np.fft.ifftn(x, axes=axes, norm="forward")
@@ -156,80 +143,74 @@ def routine(name, t):
     return lapack.get_lapack_funcs(name, dtype=t)
 
 
-def getrf(mem, t, handle, m, n, a, lda, work, devipiv, devinfo):
-    x = mem.matrix(a, t, m, n, lda)
-    x[:], pivots, mem.vector(devinfo, "i", 1)[0] = routine("getrf", t)(x)
-    mem.vector(devipiv, "i", n)[:] = pivots + 1
+def getrf(t, handle, m, n, a, lda, work, devipiv, devinfo):
+    x = matrix(a, t, m, n, lda)
+    x[:], pivots, vector(devinfo, "i", 1)[0] = routine("getrf", t)(x)
+    vector(devipiv, "i", n)[:] = pivots + 1
 
 
-def getrs(mem, t, handle, trans, n, nrhs, a, lda, devipiv, b, ldb, devinfo):
+def getrs(t, handle, trans, n, nrhs, a, lda, devipiv, b, ldb, devinfo):
     assert trans == "N"
-    x, pivots = mem.matrix(b, t, n, nrhs, ldb), mem.vector(devipiv, "i", n) - 1
-    x[:] = routine("getrs", t)(mem.matrix(a, t, n, n, lda), pivots, x)[0]
-    mem.vector(devinfo, "i", 1 if devinfo else 0)[:] = 0
+    x, pivots = matrix(b, t, n, nrhs, ldb), vector(devipiv, "i", n) - 1
+    x[:] = routine("getrs", t)(matrix(a, t, n, n, lda), pivots, x)[0]
+    vector(devinfo, "i", 1 if devinfo else 0)[:] = 0
 
 
-def getrf_batched(mem, t, handle, n, a, lda, ipiv, info, batchcount):
-    for at, each in enumerate(mem.table(a, batchcount)):
-        getrf(mem, t, handle, n, n, each, lda, None, ipiv + 4 * n * at, info + 4 * at)
+def getrf_batched(t, handle, n, a, lda, ipiv, info, batchcount):
+    for at, each in enumerate(table(a, batchcount)):
+        getrf(t, handle, n, n, each, lda, None, ipiv + 4 * n * at, info + 4 * at)
 
 
-def getrs_batched(mem, t, handle, a, ipiv, b, info, batchcount, **rest):
+def getrs_batched(t, handle, a, ipiv, b, info, batchcount, **rest):
     ctypes.c_int.from_address(info).value = 0
-    for at, pair in enumerate(zip(mem.table(a, batchcount), mem.table(b, batchcount), strict=True)):
+    for at, pair in enumerate(zip(table(a, batchcount), table(b, batchcount), strict=True)):
         pivots = ipiv + 4 * rest["n"] * at
-        getrs(mem, t, handle, a=pair[0], devipiv=pivots, b=pair[1], devinfo=0, **rest)
+        getrs(t, handle, a=pair[0], devipiv=pivots, b=pair[1], devinfo=0, **rest)
 
 
-def potrf(mem, t, handle, uplo, n, a, lda, devinfo, work=None, lwork=None):
-    x = mem.matrix(a, t, n, n, lda)
-    x[:], mem.vector(devinfo, "i", 1)[0] = routine("potrf", t)(x, uplo == "LOWER", False)
+def potrf(t, handle, uplo, n, a, lda, devinfo, work=None, lwork=None):
+    x = matrix(a, t, n, n, lda)
+    x[:], vector(devinfo, "i", 1)[0] = routine("potrf", t)(x, uplo == "LOWER", False)
 
 
-def potrf_batched(mem, t, a, devinfo, batch_count, **rest):
-    for at, each in enumerate(mem.table(a, batch_count)):
-        potrf(mem, t, a=each, devinfo=devinfo + 4 * at, **rest)
+def potrf_batched(t, a, devinfo, batch_count, **rest):
+    for at, each in enumerate(table(a, batch_count)):
+        potrf(t, a=each, devinfo=devinfo + 4 * at, **rest)
 
 
-def geqrf(mem, t, handle, m, n, a, lda, tau, work, lwork, devinfo):
-    x = mem.matrix(a, t, m, n, lda)
-    x[:], mem.vector(tau, t, min(m, n))[:], _, mem.vector(devinfo, "i", 1)[0] = routine("geqrf", t)(
-        x
-    )
+def geqrf(t, handle, m, n, a, lda, tau, work, lwork, devinfo):
+    x = matrix(a, t, m, n, lda)
+    x[:], vector(tau, t, min(m, n))[:], _, vector(devinfo, "i", 1)[0] = routine("geqrf", t)(x)
 
 
-def ormqr(mem, t, handle, side, trans, m, n, k, a, lda, tau, c, ldc, work, lwork, devinfo):
-    x, given = mem.matrix(c, t, m, n, ldc), (mem.matrix(a, t, m, k, lda), mem.vector(tau, t, k))
-    x[:], _, mem.vector(devinfo, "i", 1)[0] = routine("ormqr", t)(side[0], trans, *given, x, n)
+def ormqr(t, handle, side, trans, m, n, k, a, lda, tau, c, ldc, work, lwork, devinfo):
+    x, given = matrix(c, t, m, n, ldc), (matrix(a, t, m, k, lda), vector(tau, t, k))
+    x[:], _, vector(devinfo, "i", 1)[0] = routine("ormqr", t)(side[0], trans, *given, x, n)
 
 
-def syevd(mem, t, handle, jobz, uplo, n, a, lda, w, work, lwork, devinfo, params=0, batch_count=1):
-    x = mem.strided(a, t, (batch_count, n, n), (n * lda, 1, lda))
+def syevd(t, handle, jobz, uplo, n, a, lda, w, work, lwork, devinfo, params=0, batch_count=1):
+    x = strided(a, t, (batch_count, n, n), (n * lda, 1, lda))
     values, vectors = np.linalg.eigh(x, uplo[0])
-    mem.vector(w, t.lower(), values.size)[:], x[:] = values.ravel(), vectors * (jobz == "VECTOR")
-    mem.vector(devinfo, "i", batch_count)[:] = 0
+    vector(w, t.lower(), values.size)[:], x[:] = values.ravel(), vectors * (jobz == "VECTOR")
+    vector(devinfo, "i", batch_count)[:] = 0
 
 
-def gesvd(mem, t, handle, jobu, jobv, m, n, a, lda, s, u, ldu, v, ldv, work, lwork, rwork, devinfo):
+def gesvd(t, handle, jobu, jobv, m, n, a, lda, s, u, ldu, v, ldv, work, lwork, rwork, devinfo):
     assert m >= n
     assert jobu == jobv
-    left, mem.vector(s, t.lower(), n)[:], right = np.linalg.svd(
-        mem.matrix(a, t, m, n, lda), jobu == b"A"
-    )
+    left, vector(s, t.lower(), n)[:], right = np.linalg.svd(matrix(a, t, m, n, lda), jobu == b"A")
     if jobu != b"N":
-        mem.matrix(u, t, *left.shape, ldu)[:], mem.matrix(v, t, n, n, ldv)[:] = left, right
-    mem.spoil(rwork, t.lower(), n)
-    mem.vector(devinfo, "i", 1)[0] = 0
+        matrix(u, t, *left.shape, ldu)[:], matrix(v, t, n, n, ldv)[:] = left, right
+    spoil(rwork, t.lower(), n)
+    vector(devinfo, "i", 1)[0] = 0
 
 
-def buffer_size(mem, t, lwork, **rest):
+def buffer_size(t, lwork, **rest):
     ctypes.c_int.from_address(lwork).value = WORK
 
 
 def setter(field, convert=lambda value: value):
-    return lambda mem, **given: setattr(
-        given.pop(next(iter(given))), field, convert(*given.values())
-    )
+    return lambda **given: setattr(given.pop(next(iter(given))), field, convert(*given.values()))
 
 
 FUNCTIONS = {
@@ -239,12 +220,12 @@ FUNCTIONS = {
     "hipfftSetAutoAllocation": setter("allocates", bool),
     "hipfftSetWorkArea": setter("area"),
     "hipfftMakePlanMany64": make_plan,
-    "hipsolverDnCreateSyevjInfo": lambda mem, info: create(info),
-    "hipsolverDnDestroySyevjInfo": lambda mem, info: handles.pop(info),
+    "hipsolverDnCreateSyevjInfo": lambda info: create(info),
+    "hipsolverDnDestroySyevjInfo": lambda info: handles.pop(info),
 }
 for prefix in "hipblas", "hipfft", "hipsolverDn":
-    FUNCTIONS[f"{prefix}Create"] = lambda mem, **out: create(*out.values())
-    FUNCTIONS[f"{prefix}Destroy"] = lambda mem, **given: vars(*given.values()).clear()
+    FUNCTIONS[f"{prefix}Create"] = lambda **out: create(*out.values())
+    FUNCTIONS[f"{prefix}Destroy"] = lambda **given: vars(*given.values()).clear()
     FUNCTIONS[f"{prefix}SetStream"] = setter("stream")
 for kind in "C2C", "Z2Z", "R2C", "D2Z", "C2R", "Z2D":
     FUNCTIONS[f"hipfftExec{kind}"] = functools.partial(execute, kind)
@@ -259,8 +240,8 @@ for letter, dtype in DTYPES.items():
     )
     sized = set(solver) - {"getrs", "potrfBatched"}
     solver |= {f"{name}_bufferSize": buffer_size for name in sized}
-    for prefix, table in ("hipblas", blas), ("hipsolverDn", solver):
-        for name, function in table.items():
+    for prefix, functions in ("hipblas", blas), ("hipsolverDn", solver):
+        for name, function in functions.items():
             FUNCTIONS[prefix + letter + name] = functools.partial(function, t=dtype)
 
 
@@ -279,7 +260,7 @@ def callback(module, name):
         )
 
     def call(*values):
-        given, memory = dict(zip(names, values, strict=True)), Memory()
+        given = dict(zip(names, values, strict=True))
         try:
             for key, enum in zip(names, enums, strict=True):
                 given[key] = enum(given[key]).name.rpartition("_")[2] if enum else given[key]
@@ -289,9 +270,8 @@ def callback(module, name):
                     runtime.load().call(hip.hipStreamSynchronize, handle.stream)
             if "work" in given:
                 assert given.get("lwork", WORK) == WORK
-                memory.spoil(given["work"], DTYPES[name.removeprefix("hipsolverDn")[0]], WORK)
-            FUNCTIONS[name](memory, **given)
-            memory.write_back()
+                spoil(given["work"], DTYPES[name.removeprefix("hipsolverDn")[0]], WORK)
+            FUNCTIONS[name](**given)
         except Exception:
             traceback.print_exc()
             return 1
