@@ -29,6 +29,7 @@ def samples(dtype):
         return rng.choice([1, -1]) * rng.choice([near, far, rng.uniform(0, 4), rng.uniform(0, 99)])
 
     special = [complex(*pair) for pair in itertools.product(SPECIAL, SPECIAL)]
+    special += [complex(math.nan, info.max / 9), complex(info.max / 9, math.nan)]
     return np.array(special + [complex(part(), part()) for _ in range(300)], dtype)
 
 

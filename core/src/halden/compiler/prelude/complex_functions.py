@@ -223,7 +223,8 @@ def atanh(x: Real, y: Real) -> Parts:
     if _is_far(x, y):
         size = np.hypot(x / 2, y / 2)
         real = 0.0 if np.isinf(size) else across / 4 / size / size
-        return np.copysign(real, x), y if np.isnan(y) else np.copysign(quarter, y)
+        unknown = np.isnan(y) or (np.isnan(x) and not np.isinf(y))
+        return np.copysign(real, x), x + y if unknown else np.copysign(quarter, y)
     if across == 1 and up < 1 / _huge(x):
         real, imag = (_LN2 - np.log(up)) / 2, up if up == 0 else quarter / 2
     else:
