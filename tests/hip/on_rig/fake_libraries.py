@@ -114,7 +114,7 @@ def make_plan(plan, rank, n, type, worksize, **layout):
     ctypes.c_size_t.from_address(worksize).value = WORK
 
 
-def execute(kind, mem, plan, idata, odata, direction=None):
+def execute(kind, plan, idata, odata, direction=None):
     def view(address, letter, embed, stride, distance):
         shape = [
             *plan.n[:-1],
@@ -220,8 +220,8 @@ FUNCTIONS = {
     "hipfftSetAutoAllocation": setter("allocates", bool),
     "hipfftSetWorkArea": setter("area"),
     "hipfftMakePlanMany64": make_plan,
-    "hipsolverDnCreateSyevjInfo": lambda info: create(info),
-    "hipsolverDnDestroySyevjInfo": lambda info: handles.pop(info),
+    "hipsolverDnCreateSyevjInfo": lambda **out: create(*out.values()),
+    "hipsolverDnDestroySyevjInfo": lambda info: vars(handles[info]).clear(),
 }
 for prefix in "hipblas", "hipfft", "hipsolverDn":
     FUNCTIONS[f"{prefix}Create"] = lambda **out: create(*out.values())

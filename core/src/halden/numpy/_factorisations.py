@@ -74,7 +74,8 @@ def working_dtype(name: str, *arrays: hal.Array) -> DType:
 
 
 def _by_columns(shape: Shape, dtype: DType) -> hal.Array:
-    return matrix_transpose(hal.empty((*shape[:-2], shape[-1], shape[-2]), dtype))
+    out = hal.empty(shape, dtype)
+    return out.as_strided(shape, (*out.strides[:-2], dtype.itemsize, shape[-2] * dtype.itemsize))
 
 
 def _scratch(x: hal.Array, dtype: DType, function: Any = _map.copy, *more: Any) -> hal.Array:

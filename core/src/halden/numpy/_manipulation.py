@@ -98,9 +98,11 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> hal.Array:
 
 def matrix_transpose(x: Any, /) -> hal.Array:
     """A view with the last two axes exchanged."""
-    if np.ndim(x) < 2:
-        raise ValueError(f"Input array must be at least 2-dimensional, but it is {np.ndim(x)}")
-    return swapaxes(x, -1, -2)
+    array = x if isinstance(x, hal.Array) else as_array(x)
+    if array.ndim < 2:
+        raise ValueError(f"Input array must be at least 2-dimensional, but it is {array.ndim}")
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (array.shape, array.strides))
+    return array.as_strided(shape, strides)
 
 
 @placed

@@ -95,9 +95,14 @@ class Fft(BoundLibrary):
 
         _, copy, size = parts(size, copied)
 
+        lent = 0
+
         def launch(out: int, x: int, workspace: int = 0) -> None:
-            if workspace:
+            nonlocal lent
+            if workspace != lent:
+                lent = 0  # An interrupt must not leave it wrong.
                 lend(handle, workspace)
+                lent = workspace
             if copied:
                 self.stream.execute(Copy(workspace + copy, x, copied))
             execute(handle, workspace + copy if copied else x, out, *direction)

@@ -17,7 +17,7 @@ from halden.runtime.base.device_state import DeviceState
 from halden.runtime.base.layout import array_interface
 from halden.runtime.base.mapped import as_numpy
 from halden.runtime.base.process import LOCK
-from halden.runtime.base.waiting import FOREVER, Deadline
+from halden.runtime.base.waiting import FOREVER, Alarm, Deadline
 from halden.runtime.commands import transfer
 from halden.runtime.commands.library_plans import PlannedCall
 from halden.runtime.ordering import scheduler, tracer
@@ -28,6 +28,8 @@ from halden.runtime.ordering.work import HostCall
 
 #: Handing work to a thread and waiting for it takes about this long, so less stays on the caller.
 _BRIEF_SECONDS = 1e-4
+#: The longest that a caller waits for the thread that is to make its launch.
+_HANDOVER_SECONDS = 1e-3
 #: One entry for each thread that is inside a library.
 _inside: list[None] = []
 #: The threads among those that run a routine on the host, and the lock that a new one must pass.
@@ -51,7 +53,13 @@ fork.in_parent(_before_fork, _gate.release)
 def submit_to_thread(queue: QueueState, routine: PlannedCall, uses: Sequence[Use]) -> None:
     plan, device = routine.plan, queue.device
     if isinstance(plan, StreamPlan):
-        scheduler.submit(_BlockingLaunch(queue, uses, routine, plan))
+        launch, is_next = (
+            _BlockingLaunch(queue, uses, routine, plan),
+            not (queue.held or queue.ready),
+        )
+        scheduler.submit(launch)
+        if is_next:  # Otherwise the device would idle until this thread let go of the GIL.
+            launch.begun.sleep(Deadline(_HANDOVER_SECONDS))
         return
     assert plan is not None
     # A context's array learns of a write only from a transfer or a launch.
@@ -148,6 +156,7 @@ class _BlockingLaunch(Operation):
     ) -> None:
         super().__init__(queue, uses)
         self._work = [(routine, plan)]
+        self.begun = Alarm()
 
     def try_now(self) -> bool:
         return False
@@ -166,6 +175,7 @@ class _BlockingLaunch(Operation):
         queue = self.queue
         try:
             with tracer.on_device(queue, routine.label):
+                self.begun.ring()
                 _enter(queue.device, plan.launch, [use.address for use in self.uses])
         finally:
             with LOCK:
