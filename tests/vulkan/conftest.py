@@ -27,6 +27,9 @@ khronos_validation.report_flags = error,warn,perf
 khronos_validation.debug_action = VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK
 khronos_validation.log_filename = {log}
 """
+#: Debian's layer now and then loses track of a timeline semaphore, and says so itself. A run that
+#: this stops gets one more try, in which it too is a failure.
+LAYERS_OWN_RACE = "UNASSIGNED-VkSemaphore-state-timeout"
 DEBIANS_CHECKS = """
 khronos_validation.enables = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
 khronos_validation.disables = VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT
@@ -125,6 +128,9 @@ def validated(lavapipe, run_command, require_program, tmp_path):
         checks = CURRENT_CHECKS if "VK_LAYER_PATH" in env else DEBIANS_CHECKS
         (tmp_path / "vk_layer_settings.txt").write_text(checks + LAYER_SETTINGS.format(log=log))
         done = run_command(*argv, env=env, timeout=timeout, cwd=tmp_path, check=False)
+        if log.exists() and log.read_text().startswith(LAYERS_OWN_RACE):
+            log.unlink()
+            done = run_command(*argv, env=env, timeout=timeout, cwd=tmp_path, check=False)
         output = done.stdout + done.stderr
         assert log.exists(), f"the layer was not loaded: install vulkan-validationlayers\n{output}"
         assert not log.read_text(), f"{log.read_text()}\n{output}"

@@ -175,10 +175,8 @@ def _by_passes(x: hal.Array, axes: Shape, inverse: bool, scale: float) -> hal.Ar
     shape, dtype, queue = x.shape, x.dtype, hal.queue()
     if dtype.itemsize == _WORD.itemsize and (x.context or x.address % _WORD.itemsize):
         x = hal.array(x)  # It may be aligned only as its parts are.
-    key, out = (
-        (queue.device, shape, x.strides, dtype, axes, inverse, scale),
-        hal.empty(shape, dtype),
-    )
+    out = hal.empty(shape, dtype)
+    key = queue.device, shape, x.strides, dtype, axes, inverse, scale
     recording = _recorded.get(key)
     if recording is None:
         if (recording := _record(x, out, axes, inverse, scale)) is None:
@@ -200,7 +198,7 @@ def transform(axes: Shape, inverse: bool, scale: float, operands: tuple[Any, ...
     """Of the one array of complex numbers, along ascending axes that are longer than 1."""
     x: hal.Array = operands[0]
     shape = x.shape
-    if not any([_has_large_prime(shape[axis]) for axis in axes]):  # noqa: C419
+    if not any(_has_large_prime(shape[axis]) for axis in axes):
         return _by_passes(x, axes, inverse, scale)
     for axis in reversed(axes):
         factor = scale if axis == axes[0] else 1

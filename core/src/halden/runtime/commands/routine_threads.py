@@ -53,17 +53,15 @@ fork.in_parent(_before_fork, _gate.release)
 def submit_to_thread(queue: QueueState, routine: PlannedCall, uses: Sequence[Use]) -> None:
     plan, device = routine.plan, queue.device
     if isinstance(plan, StreamPlan):
-        launch, is_next = (
-            _BlockingLaunch(queue, uses, routine, plan),
-            not (queue.held or queue.ready),
-        )
+        is_next = not (queue.held or queue.ready)
+        launch = _BlockingLaunch(queue, uses, routine, plan)
         scheduler.submit(launch)
         if is_next:  # Otherwise the device would idle until this thread let go of the GIL.
             launch.begun.sleep(Deadline(_HANDOVER_SECONDS))
         return
     assert plan is not None
     # A context's array learns of a write only from a transfer or a launch.
-    if device.host_memory and all([use.log is use.block for use in uses]):  # noqa: C419
+    if device.host_memory and all(use.log is use.block for use in uses):
         scheduler.submit(_InPlace(queue, uses, routine, plan))
         return
     views = [use.view().alias() for use in uses]
@@ -134,9 +132,8 @@ class _InPlace(HostCall):
     def try_now(self) -> bool:
         """A fork waits for the scheduler lock, so this needs no gate."""
         queue, (_, plan, arrays) = self.queue, self._work[0]
-        if plan.seconds > _BRIEF_SECONDS or not (
-            queue.stream.poll(queue.serial) and self.is_clear()
-        ):
+        brief = plan.seconds <= _BRIEF_SECONDS
+        if not (brief and queue.stream.poll(queue.serial) and self.is_clear()):
             return False
         with tracer.labelled_on_host(self.label, queue):
             _enter(queue.device, plan.run, arrays)
