@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-#: Taylor's series in the square of the angle, from the last term, by the size of the float.
-#: They are good to a tenth of a rounding error for an eighth of a turn.
-_SINES, _COSINES = (
-    {
-        size: tuple((-1) ** k / math.factorial(2 * k + odd) for k in range(terms, 0, -1))
-        for size, terms in ((4, 5 - odd), (8, 8))
-    }
-    for odd in (1, 0)
-)
-_SINES_32, _SINES_64, _COSINES_32, _COSINES_64 = _SINES[4], _SINES[8], _COSINES[4], _COSINES[8]
+
+def _taylor(odd: int, terms: int) -> tuple[float, ...]:
+    """Of the cosine, or the sine over the angle, in the angle's square: the last term first."""
+    return tuple((-1) ** k / math.factorial(2 * k + odd) for k in range(terms, 0, -1))
+
+
+#: For an eighth of a turn, these are good to a small part of a rounding error.
+_SINES_32, _COSINES_32 = _taylor(1, 4), _taylor(0, 5)
+_SINES_64, _COSINES_64 = _taylor(1, 8), _taylor(0, 8)
 
 
 def times(a: Any, b: Any) -> Any:

@@ -8,13 +8,9 @@ import numpy as np
 import halden as hal
 from halden.numpy import _axes, _dtypes, _elementwise, _fourier_passes, _map
 from halden.numpy._axes import Shape
-from halden.numpy._manipulation import moveaxis
+from halden.numpy._manipulation import along, moveaxis
 from halden.numpy._operands import this_thread
 from halden.numpy._shortcuts import Routine, Step
-
-
-def along(axis: int, part: Any) -> tuple[Any, ...]:
-    return *[slice(None)] * axis, part
 
 
 def with_length(shape: Shape, axis: int, n: int) -> Shape:

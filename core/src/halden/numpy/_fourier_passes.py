@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import halden as hal
-from halden.numpy import _axes, _dtypes, _map
+from halden.numpy import _axes, _dtypes, _manipulation, _map
 from halden.numpy._axes import Axis, Ramp, Shape
 from halden.numpy._butterflies import root, times
 from halden.numpy._dtypes import DType
@@ -224,7 +224,7 @@ def _bluestein(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Arra
     """A transform is a convolution with a chirp, which may be padded to a power of two."""
     n, real = x.shape[axis], _dtypes.part(x.dtype).type
     padded, after = 1 << (2 * n - 2).bit_length(), (1,) * (x.ndim - axis - 1)
-    start, sign = (*[slice(None)] * axis, slice(n)), -1 if inverse else 1
+    start, sign = _manipulation.along(axis, slice(n)), -1 if inverse else 1
 
     def chirp(to: hal.Array, values: Any, sign: int, scale: float = 1) -> None:
         places = Ramp((n, *after), (1, *[0] * len(after)))

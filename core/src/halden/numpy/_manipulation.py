@@ -23,7 +23,7 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(operator.index, shape if several else (shape,)))
 
 
-def _along(axis: int, part: Any) -> tuple[Any, ...]:
+def along(axis: int, part: Any) -> tuple[Any, ...]:
     return *[_ALL] * axis, part
 
 
@@ -191,7 +191,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> hal.Array:
     for each, end in zip(given, ends, strict=True):
         if kind_of(dtype) not in "biufc":
             each = _gather.cast(each, dtype)
-        _indexing.assign(out[_along(axis, slice(end - each.shape[axis], end))], each)
+        _indexing.assign(out[along(axis, slice(end - each.shape[axis], end))], each)
     return out
 
 
@@ -204,7 +204,7 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> hal.Array:
     if len({each.shape for each in given}) > 1:
         raise ValueError("all input arrays must have the same shape")
     axis = normalize_axis_index(axis, given[0].ndim + 1)
-    return concat([each[_along(axis, None)] for each in given], axis)
+    return concat([each[along(axis, None)] for each in given], axis)
 
 
 @placed
@@ -221,7 +221,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> hal.Array:
     for number, amount in enumerate(shifts):
         if x.size and (cut := -amount % x.shape[number]):
             halves = slice(cut, None), slice(cut)
-            result = concat([result[_along(number, half)] for half in halves], number)
+            result = concat([result[along(number, half)] for half in halves], number)
     return hal.array(x) if result is x else result
 
 
@@ -305,7 +305,7 @@ def diff(
     difference = _elementwise.not_equal if x.dtype.kind == "b" else _elementwise.subtract
     result: hal.Array = x
     if n and (n >= x.shape[axis] or not x.size):  # No element is left, so one step will do.
-        result, n = x[_along(axis, slice(n - 1, None))], 1
+        result, n = x[along(axis, slice(n - 1, None))], 1
     for _ in range(n):
-        result = difference(result[_along(axis, slice(1, None))], result[_along(axis, slice(-1))])
+        result = difference(result[along(axis, slice(1, None))], result[along(axis, slice(-1))])
     return result
