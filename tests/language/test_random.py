@@ -1,7 +1,4 @@
-"""Random kernels agree with plain Python on the CPU.
-
-`python -m halden.testing.random_kernels --device cpu --seed 200 --count 500` tries more.
-"""
+"""Random kernels agree with plain Python on the CPU."""
 
 import attrs
 import numpy as np
@@ -14,7 +11,7 @@ from halden.testing.mock import NO_TILES, PLAIN_TILES, SWIZZLED_TILES
 BATCH = 20
 
 
-@pytest.mark.parametrize("first", range(100, 200, BATCH))
+@pytest.mark.parametrize("first", range(100, 300, BATCH))
 def test_random_kernels_agree_with_python(first, capsys):
     status = random_kernels.main(["--device=cpu", f"--seed={first}", f"--count={BATCH}"])
     assert (capsys.readouterr().out, status) == (

@@ -11,11 +11,10 @@ PROGRAM = Path(__file__).with_name("exit_with_work.py")
 
 @pytest.mark.timeout(660)
 def test_processes_exit_cleanly_with_work_in_flight(run_command):
-    """HIP_RIG_FRESH_EXITS=200 runs 200 processes, each a new interpreter, which is slower."""
-    fresh = int(os.environ.get("HIP_RIG_FRESH_EXITS", "5"))
-    count = max(fresh, 100)
-    result = run_command(sys.executable, PROGRAM, "many", count, fresh, timeout=600)
-    assert (result.stdout, result.stderr) == (f"{count} clean exits\n", "")
+    """HIP_RIG_FRESH_EXITS=200 makes every process a new interpreter, which is slower."""
+    fresh = os.environ.get("HIP_RIG_FRESH_EXITS", "5")
+    result = run_command(sys.executable, PROGRAM, "many", 200, fresh, timeout=600)
+    assert (result.stdout, result.stderr) == ("200 clean exits\n", "")
 
 
 def test_runtime_first_loaded_by_another_thread_exits_cleanly(run_child):
