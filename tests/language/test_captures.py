@@ -1,5 +1,6 @@
 """A kernel follows the Python state that it read: old code never runs."""
 
+import functools
 import types
 
 import numpy as np
@@ -38,6 +39,22 @@ def test_a_closure_follows_its_variable(result):
     @hal.kernel
     def kernel(out):
         out[0] = value
+
+    assert result(kernel) == 1
+    value = 2
+    assert result(kernel) == 2
+
+
+def test_a_helper_that_wraps_one_of_the_languages_is_still_followed(result):
+    value = 1
+
+    @functools.wraps(hal.Random, updated=())
+    def helper():
+        return value
+
+    @hal.kernel
+    def kernel(out):
+        out[0] = helper()
 
     assert result(kernel) == 1
     value = 2

@@ -369,7 +369,7 @@ def home_of(definition: object) -> str:
 
 def is_prelude(definition: object) -> bool:
     """Whether a function or a class is part of the language, so that it never changes."""
-    return str(getattr(definition, "__module__", "")).startswith("halden.compiler.prelude.")
+    return home_of(definition).startswith("halden.compiler.prelude.")
 
 
 @functools.cache
