@@ -15,6 +15,11 @@ import numpy as np
 
 from halden.backend.interfaces import Device, Stream
 
+#: halden's kernel for one small product takes sums of up to this many terms.
+_SHORT_SUM = 128
+#: A library has a cost for each matrix of a stack, which halden's kernels do not.
+_TINY_WORK, _MANY = 256, 4096
+
 
 @attrs.frozen
 class Operand:
@@ -44,6 +49,18 @@ class Operand:
         if (rows == 1 or down == 1) and (columns == 1 or across >= rows):
             return False, across if columns > 1 else rows
         return None
+
+
+def is_small_product(out: Operand, a: Operand, least_work: int) -> bool:
+    """Whether `matmul` had better decline: for many tiny products, or for one small one.
+
+    `least_work` is how many multiplications halden's kernel does while the library gets started.
+    """
+    *batch, rows, columns = out.shape
+    k = a.shape[-1]
+    if batch:
+        return rows * k * columns <= _TINY_WORK and math.prod(batch) >= _MANY
+    return rows * k * columns <= least_work and k <= _SHORT_SUM
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halden.backend.lapack import HostLapack
-from halden.backend.libraries import HostPlan, Operand
+from halden.backend.libraries import HostPlan, Operand, is_small_product
 from halden_cpu import blas_threads
 
 _Array = NDArray[Any]
@@ -22,8 +22,8 @@ _PRODUCT_SECONDS, _TRANSFORM_SECONDS, _SORT_SECONDS = 6e-12, 6e-11, 5e-11
 _ITEM_SECONDS = 5e-8
 #: A shorter factorisation gains less from BLAS's threads than their spinning costs afterwards.
 _THREADED_SECONDS = 0.03
-#: halden's own kernels are quicker for one product up to this size, and for many tiny ones.
-_LEAST_WORK, _LEAST_SUM, _TINY_WORK, _MANY = 1 << 15, 128, 256, 4096
+#: halden's own kernel is quicker for one product up to this size.
+_LEAST_WORK = 1 << 15
 
 
 def _cut(extent: int, count: int) -> list[slice]:
@@ -86,8 +86,7 @@ class NumPyLibrary(HostLapack):
         count, k = math.prod(batch), a.shape[-1]
         if out.dtype.char not in "fdFD" or not (a.leading_dimension() and b.leading_dimension()):
             return None
-        little = not batch and rows * k * columns <= _LEAST_WORK and k <= _LEAST_SUM
-        if little or (rows * k * columns <= _TINY_WORK and count >= _MANY):
+        if is_small_product(out, a, _LEAST_WORK):
             return None
         # A product with a vector is bound by memory, and costs as much as one with 16 of them.
         work = max(rows, 16) * k * max(columns, 16) * (2 if out.dtype.kind == "c" else 1)

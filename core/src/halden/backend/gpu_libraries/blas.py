@@ -10,7 +10,7 @@ import numpy as np
 from halden.backend.gpu_libraries.binding import MAX_INT, PREFIXES, BoundLibrary
 from halden.backend.gpu_libraries.workspace import INT_BYTES, POINTER_BYTES, parts
 from halden.backend.interfaces import Device, Stream
-from halden.backend.libraries import Operand, StreamPlan
+from halden.backend.libraries import Operand, StreamPlan, is_small_product
 
 #: Zero and one, in each dtype that sums are kept in.
 _SCALARS = {letter: np.array([0, 1], letter) for letter in PREFIXES}
@@ -21,10 +21,8 @@ _LEAST_WORKSPACE, _MOST_WORKSPACE = 1 << 20, 32 << 20
 _NO_WORKSPACE, _OWN_WORKSPACE = (0, 0), (0, -1)
 #: Up to these, a product gets no workspace. Splitting its sums would only cost a second launch.
 _SMALL_WORK, _SHORT_SUM = 1 << 24, 512
-#: Up to these, halden's own kernel has finished before a library has chosen one.
-_LEAST_WORK, _LEAST_SUM = 1 << 18, 128
-#: A library gives each matrix of a batch a whole tile, which halden's own kernel does not.
-_TINY_WORK, _MANY = 256, 4096
+#: Up to this, halden's own kernel has finished before a library has chosen one.
+_LEAST_WORK = 1 << 18
 #: Past these orders, for one matrix and for a few, a solver's blocked algorithm is quicker.
 _SINGLE_ORDER, _BATCHED_ORDER = 32, 128
 
@@ -59,8 +57,7 @@ class Blas(BoundLibrary):
             return None
         (rows, k), columns = a.shape[-2:], b.shape[-1]
         count, work = out.size // (rows * columns), rows * k * columns
-        little = len(out.shape) == 2 and work <= _LEAST_WORK and k <= _LEAST_SUM
-        if little or (work <= _TINY_WORK and count >= _MANY):
+        if is_small_product(out, a, _LEAST_WORK):
             return None
         steps = [each.strides[batch[0]] if batch else 0 for each in (b, a, out)]
         if min(steps) < 0 or max(rows, k, columns, count, first[1], second[1]) > MAX_INT:
