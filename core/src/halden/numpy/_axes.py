@@ -63,6 +63,10 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def with_length(shape: Shape, axis: int, n: int) -> Shape:
+    return *shape[:axis], n, *shape[axis + 1 :]
+
+
 def positions(shape: Shape, axes: Iterable[int]) -> Ramp:
     """Each element's place in C order along some of the axes."""
     counted = set(axes)

@@ -7,14 +7,10 @@ import numpy as np
 
 import halden as hal
 from halden.numpy import _axes, _dtypes, _elementwise, _fourier_passes, _map
-from halden.numpy._axes import Shape
+from halden.numpy._axes import Shape, with_length
 from halden.numpy._manipulation import along, moveaxis
 from halden.numpy._operands import this_thread
 from halden.numpy._shortcuts import Routine, Step
-
-
-def with_length(shape: Shape, axis: int, n: int) -> Shape:
-    return *shape[:axis], n, *shape[axis + 1 :]
 
 
 def _rescale(out: hal.Array, scale: float) -> hal.Array:

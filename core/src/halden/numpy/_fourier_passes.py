@@ -231,7 +231,7 @@ def _bluestein(x: hal.Array, axis: int, inverse: bool, scale: float) -> hal.Arra
         constants = n, real(math.pi / (4 * n)), real(sign), real(scale)
         _map.launch(_chirped, [to], [values, places, *constants])
 
-    signal = hal.zeros((*x.shape[:axis], padded, *x.shape[axis + 1 :]), x.dtype)
+    signal = hal.zeros(_axes.with_length(x.shape, axis, padded), x.dtype)
     chirp(signal[start], x, sign)
     window = hal.zeros((padded, *after), x.dtype)
     chirp(window[:n], x.dtype.type(1), -sign)

@@ -187,7 +187,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> hal.Array:
     ends = list(itertools.accumulate(each.shape[axis] for each in given))
     dtypes = dict.fromkeys(each.dtype for each in given)
     dtype = _dtypes.supported(np.result_type(*dtypes), *dtypes)
-    out = hal.empty((*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), dtype)
+    out = hal.empty(_axes.with_length(first.shape, axis, ends[-1]), dtype)
     for each, end in zip(given, ends, strict=True):
         if kind_of(dtype) not in "biufc":
             each = _gather.cast(each, dtype)
@@ -299,7 +299,7 @@ def diff(
         raise ValueError("diff requires input that is at least one dimensional")
     axis = normalize_axis_index(axis, x.ndim)
     if n and not (prepend is None and append is None):
-        edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        edge = _axes.with_length(x.shape, axis, 1)
         parts = [as_array(part) for part in (prepend, x, append) if part is not None]
         x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     difference = _elementwise.not_equal if x.dtype.kind == "b" else _elementwise.subtract

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 import halden as hal
 from halden.numpy import _dtypes, _elementwise, _fourier, _map, _statistics
-from halden.numpy._axes import Ramp, Shape
+from halden.numpy._axes import Ramp, Shape, with_length
 from halden.numpy._creation import DeviceLike
 from halden.numpy._dtypes import FLOAT32, FLOAT64, DType, kind_of
 from halden.numpy._manipulation import as_shape, roll
@@ -56,7 +56,7 @@ def _fitted(x: hal.Array, dtype: DType, axes: Shape, lengths: Sequence[int]) -> 
     """Cut, or padded with zeros, to the lengths along the axes."""
     shape = x.shape
     for axis, n in zip(axes, lengths, strict=True):
-        shape = _fourier.with_length(shape, axis, n)
+        shape = with_length(shape, axis, n)
     if shape == x.shape:
         return _map.converted(x, dtype)
     common = tuple(map(slice, map(min, shape, x.shape)))
