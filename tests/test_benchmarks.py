@@ -52,30 +52,34 @@ def test_ctrl_c_ends_the_table(tmp_path):
         fill_table(tmp_path / "rows.json", KeyboardInterrupt())
 
 
-def test_the_benchmark_of_tiles_measures_the_chosen_rows(run_command, tmp_path):
-    path = tmp_path / "rows.json"
-    options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
-    run_command(sys.executable, BENCHMARKS / "tiles.py", *options, "n-body", "x 100", "32^2")
-    rows = json.loads(path.read_text())["rows"]
+@pytest.fixture
+def measured(run_command, tmp_path):
+    """The rows of a short run of a script on the CPU."""
+
+    def run(script, *words):
+        path = tmp_path / "rows.json"
+        options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
+        run_command(sys.executable, BENCHMARKS / script, *options, *words)
+        return json.loads(path.read_text())["rows"]
+
+    return run
+
+
+def test_the_benchmark_of_tiles_measures_the_chosen_rows(measured):
+    rows = measured("tiles.py", "n-body", "x 100", "32^2")
     assert [row["peer"] for row in rows] == ["halden in scalars", "NumPy", "NumPy"]
 
 
-def test_the_benchmark_of_arrays_measures_the_chosen_rows(run_command, tmp_path):
-    path = tmp_path / "rows.json"
-    options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
-    run_command(sys.executable, BENCHMARKS / "arrays.py", *options, "+ row", "chain")
-    rows = json.loads(path.read_text())["rows"]
+def test_the_benchmark_of_arrays_measures_the_chosen_rows(measured):
+    rows = measured("arrays.py", "+ row", "chain")
     assert [(row["name"], row["peer"]) for row in rows] == [
         ("cpu: matrix + row", "NumPy"),
         ("cpu: fused chain of five", "NumPy"),
     ]
 
 
-def test_the_benchmark_of_routines_measures_the_chosen_rows(run_command, tmp_path):
-    path = tmp_path / "rows.json"
-    options = "--device=cpu", "--shrink=32", "--rounds=2", "--sample=0.001", f"--json={path}"
-    run_command(sys.executable, BENCHMARKS / "routines.py", *options, "FFT, 2", "solve")
-    rows = json.loads(path.read_text())["rows"]
+def test_the_benchmark_of_routines_measures_the_chosen_rows(measured):
+    rows = measured("routines.py", "FFT, 2", "solve")
     assert [(row["name"], row["target"]) for row in rows] == [
         ("cpu: FFT, 2²⁰", 1.05),
         ("cpu: solve, 1024²", None),

@@ -25,6 +25,11 @@ def whole(rng, shape, dtype="float32", bound=100):
     return rng.integers(-bound, bound, shape, endpoint=True).astype(dtype)
 
 
+def normal(rng, shape, dtype="float64"):
+    values = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+    return (values if np.dtype(dtype).kind == "c" else values.real).astype(dtype)
+
+
 def strided(rng, host):
     """The values on the device, in a view whose axes are stepped, reversed and shuffled."""
     order = rng.permutation(host.ndim)

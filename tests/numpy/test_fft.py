@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-from numpy_cases import PATIENCE, assert_same, strided
+from numpy_cases import PATIENCE, assert_same, normal, strided
 
 import halden as hal
 import halden.numpy as xp
 
 
 def signal(rng, shape, dtype="complex64"):
-    values = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
-    return (values if np.dtype(dtype).kind == "c" else values.real).astype(dtype)
+    return normal(rng, shape, dtype)
 
 
 def check(name, x, a, *args, **named):

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from numpy_cases import PATIENCE, assert_same, strided
+from numpy_cases import PATIENCE, assert_same, normal, strided
 
 import halden as hal
 import halden.numpy as xp
@@ -13,13 +13,8 @@ from halden.numpy import linalg
 each_dtype = pytest.mark.parametrize("dtype", ["float64", "complex64"])
 
 
-def numbers(rng, shape, dtype="float64"):
-    values = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
-    return (values if np.dtype(dtype).kind == "c" else values.real).astype(dtype)
-
-
 def definite(rng, shape, dtype="float64"):
-    a = numbers(rng, shape, dtype)
+    a = normal(rng, shape, dtype)
     return a @ a.mT.conj() + np.eye(shape[-1], dtype=dtype) * shape[-1]
 
 
@@ -39,10 +34,10 @@ def real_device(device):
 
 @each_dtype
 def test_solve_and_inv(real_device, rng, dtype):
-    a = definite(rng, (2, 3, 5, 5), dtype) + numbers(rng, (5, 5), dtype)
+    a = definite(rng, (2, 3, 5, 5), dtype) + normal(rng, (5, 5), dtype)
     x = hal.array(a)
     for shape in (5,), (5, 2), (3, 5, 1), (2, 1, 5, 4):
-        b = numbers(rng, shape, dtype)
+        b = normal(rng, shape, dtype)
         assert_near(linalg.solve(x, hal.array(b)), np.linalg.solve(a, b))
         assert_near(linalg.solve(x[0, 0], hal.array(b)), np.linalg.solve(a[0, 0], b))
     assert_near(linalg.inv(x), np.linalg.inv(a))
@@ -52,7 +47,7 @@ def test_solve_and_inv(real_device, rng, dtype):
 
 @each_dtype
 def test_determinants(real_device, rng, dtype):
-    stack = numbers(rng, (7, 4, 4), dtype)
+    stack = normal(rng, (7, 4, 4), dtype)
     stack[2, :, 1] = 0
     for a in stack, stack[0], stack[2]:
         assert_near(linalg.det(hal.array(a)), np.linalg.det(a))
@@ -66,7 +61,7 @@ def test_determinants(real_device, rng, dtype):
 
 @pytest.mark.parametrize("n", [5, 200])
 def test_a_nan_spoils_the_results_of_its_own_matrix(real_device, rng, n):
-    a = np.eye(n) + numbers(rng, (2, n, n)) / n
+    a = np.eye(n) + normal(rng, (2, n, n)) / n
     a[1, 1, 1] = np.nan
     x = hal.array(a)
     for function in linalg.inv, linalg.det, lambda x: linalg.slogdet(x)[1]:
@@ -90,7 +85,7 @@ def test_only_one_triangle_is_read(real_device, rng, dtype, upper):
 @each_dtype
 def test_qr_and_svd_of_tall_and_wide_matrices(real_device, rng, dtype):
     for shape in (2, 5, 3), (2, 3, 5):
-        a = numbers(rng, shape, dtype)
+        a = normal(rng, shape, dtype)
         x = hal.array(a)
         for mode in "reduced", "complete":
             for actual, expected in zip(
@@ -107,14 +102,14 @@ def test_qr_and_svd_of_tall_and_wide_matrices(real_device, rng, dtype):
 
 
 def test_eigenvalues_are_always_complex(cpu, rng):
-    for a in numbers(rng, (3, 4, 4)), definite(rng, (3, 4, 4)):
+    for a in normal(rng, (3, 4, 4)), definite(rng, (3, 4, 4)):
         w, v = linalg.eig(strided(rng, a))
         assert_near(linalg.eigvals(hal.array(a)), np.linalg.eigvals(a).astype(complex))
         np.testing.assert_allclose(a @ v.numpy(), v.numpy() * w.numpy()[:, None], atol=1e-12)
 
 
 def test_what_is_made_of_them(cpu, rng):
-    a = numbers(rng, (3, 4, 4))
+    a = normal(rng, (3, 4, 4))
     a[1, 3] = a[1, 0] + a[1, 1]
     x = hal.array(a)
     assert_same(linalg.matrix_rank(x), [4, 3, 4])
@@ -128,8 +123,8 @@ def test_what_is_made_of_them(cpu, rng):
     for order in "fro", "nuc", 2, -2, 1:
         assert_near(linalg.matrix_norm(x, ord=order), np.linalg.matrix_norm(a, ord=order))
     assert_near(linalg.norm(x, 2, (2, 0), True), np.linalg.norm(a, 2, (2, 0), True))
-    for shape, b in ((9, 4), numbers(rng, 9)), ((3, 4), numbers(rng, (3, 2))):
-        m = numbers(rng, shape)
+    for shape, b in ((9, 4), normal(rng, 9)), ((3, 4), normal(rng, (3, 2))):
+        m = normal(rng, shape)
         ours, theirs = linalg.lstsq(hal.array(m), hal.array(b)), np.linalg.lstsq(m, b)
         assert_same(ours[2], theirs[2])
         for number in 0, 1, 3:
